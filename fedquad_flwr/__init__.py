@@ -1,0 +1,1 @@
+"""Federated metric learning on Flower, Ray and Hydra."""

@@ -1,0 +1,48 @@
+"""The `fedquad` command. A subcommand's module is imported only when it is called."""
+
+import argparse
+import logging
+import sys
+from importlib import import_module
+
+from fedquad_flwr.errors import FedQuadError
+
+COMMANDS = {
+    "train": "train one run, or with -m a sweep",
+    "resume": "go on with a run from its checkpoint",
+    "report": "turn runs or sweeps into tables, figures and one page",
+    "partition": "look at a split and save it",
+    "predict": "label images with a trained model",
+    "evaluate": "score a finished run again",
+    "embed": "write the embeddings of images",
+    "export": "write a model as ONNX",
+    "check": "read a site's data and say what is there",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="fedquad",
+        description="Federated metric learning. `fedquad COMMAND --help` explains a command.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    show_log()
+    try:
+        return import_module(f"fedquad_flwr.cli.{command}").main(argv[1:]) or 0
+    except (FedQuadError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def show_log() -> None:
+    """Print the package's log lines on standard error, as they are."""
+    log = logging.getLogger("fedquad_flwr")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO)
+    log.propagate = False

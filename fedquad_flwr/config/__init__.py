@@ -1,0 +1,1 @@
+"""Settings: the typed schema, its checks, and composing it with Hydra."""

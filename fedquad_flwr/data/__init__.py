@@ -1,0 +1,1 @@
+"""Images as mapped uint8 arrays, and their division among clients."""

@@ -1,0 +1,1 @@
+"""The network: a backbone, an embedding layer and a head."""

@@ -1,0 +1,48 @@
+"""Pixels to embeddings to logits."""
+
+import torch
+from torch import Tensor, nn
+
+from fedquad_flwr.models.backbones import build_backbone
+from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.seeds import generator
+
+
+class Network(nn.Module):
+    """Takes uint8 pixels of shape (N, height, width, channels) and normalises them itself."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, spec: ModelSpec, pretrained: bool = True) -> None:
+        super().__init__()
+        self.spec = spec
+        self.bf16 = False  # the backbone's arithmetic; weights and embeddings stay in fp32
+        self.register_buffer("mean", torch.tensor(spec.mean), persistent=False)
+        self.register_buffer("scale", 1 / torch.tensor(spec.std), persistent=False)
+        self.backbone, features = build_backbone(spec, pretrained)
+        self.backbone.requires_grad_(not spec.frozen)
+        self.embedding = nn.Linear(features, spec.embedding)
+        self.head = nn.Linear(spec.embedding, len(spec.classes)) if spec.head else None
+
+    def train(self, mode: bool = True) -> "Network":
+        super().train(mode)
+        self.backbone.train(mode and not self.spec.frozen)
+        return self
+
+    def features(self, pixels: Tensor) -> Tensor:
+        """The backbone's output."""
+        images = ((pixels - self.mean) * self.scale).permute(0, 3, 1, 2)
+        with torch.autocast(pixels.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            return self.backbone(images).float()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """The embeddings, which are not normalised."""
+        return self.embedding(self.features(pixels))
+
+
+def initial_network(spec: ModelSpec, seed: int) -> Network:
+    """The untrained network of a seed."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(generator(seed, "weights").integers(2**63)))
+        return Network(spec)

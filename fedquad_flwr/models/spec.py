@@ -1,0 +1,24 @@
+"""All that it takes to rebuild a network and to feed it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    backbone: str
+    embedding: int
+    head: bool
+    frozen: bool
+    classes: tuple[str, ...]
+    size: int
+    channels: int
+    mean: tuple[float, ...]  # per channel, on the scale of 0 to 255
+    std: tuple[float, ...]
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "ModelSpec":
+        fixed: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
+        }
+        return cls(**fixed)
