@@ -1,0 +1,144 @@
+"""Which client holds which training image."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data import partition_rules as rules
+from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.data.holdout import hold_out
+from fedquad_flwr.data.partition_file import HELD_OUT, load_split
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.seeds import generator
+
+DEFAULT_CLIENTS = 10
+MAX_CLIENTS = 1_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Every training image is held out or belongs to one client. A client may be empty."""
+
+    owners: np.ndarray  # (N,) int64: each training image's client, or HELD_OUT
+    client_count: int
+    dataset: Dataset
+    by_site: bool = False  # the clients are dataset.sites, in that order
+
+    @cached_property
+    def clients(self) -> list[np.ndarray]:
+        """Each client's sorted indices into dataset.train."""
+        return rules.positions(self.owners, self.client_count)
+
+    @cached_property
+    def validation(self) -> np.ndarray:
+        return np.flatnonzero(self.owners == HELD_OUT)
+
+    @cached_property
+    def train(self) -> np.ndarray:
+        """The indices of all the clients' images."""
+        return np.flatnonzero(self.owners != HELD_OUT)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.owners[self.train], minlength=self.client_count)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """Images by client and class."""
+        counts = np.zeros((self.client_count, len(self.dataset.classes)), np.int32)
+        np.add.at(counts, (self.owners[self.train], self.dataset.train.labels[self.train]), 1)
+        return counts
+
+
+def split_clients(cfg: Config, dataset: Dataset) -> Split:
+    """Hold out the validation images, then share the rest among the clients."""
+    name = cfg.partition.name
+    if name == "saved":
+        return _saved(cfg, dataset)
+    if name == "sites" or (name == "dirichlet" and dataset.sites):
+        return _sites(cfg, dataset)
+    clients = len(dataset.sites) or DEFAULT_CLIENTS if cfg.clients is None else cfg.clients
+    _check_clients(clients)
+    kept = ~_held_out(cfg, dataset)
+    owners = np.full(len(kept), HELD_OUT, np.int64)
+    owners[kept] = _deal(cfg, dataset.train.labels[kept], clients)
+    return Split(owners, clients, dataset)
+
+
+def _deal(cfg: Config, labels: np.ndarray, clients: int) -> np.ndarray:
+    partition, rng = cfg.partition, generator(cfg.seed, "partition")
+    if not partition.alpha >= 1e-100:
+        raise FedQuadError(f"partition.alpha must be above 0 (inf is IID), not {partition.alpha}")
+    match partition.name:
+        case "dirichlet" | "pooled":
+            return rules.label_skew(labels, clients, partition.alpha, rng)
+        case "iid":
+            return rules.iid(len(labels), clients, rng)
+        case "quantity":
+            return rules.quantity_skew(len(labels), clients, partition.alpha, rng)
+        case "classes":
+            return rules.few_classes(labels, clients, partition.classes_per_client, rng)
+    raise FedQuadError(f"partition: unknown partition {partition.name!r}")
+
+
+def _sites(cfg: Config, dataset: Dataset) -> Split:
+    sites = len(dataset.sites)
+    if not sites or dataset.train.sites is None:
+        raise FedQuadError("partition=sites needs data that is split by site, and this isn't")
+    if cfg.clients not in (None, sites):
+        raise FedQuadError(
+            f"clients={cfg.clients}, but the data has {sites} sites, which are the clients. Leave "
+            "`clients` out, or pool the sites and split anew with partition=iid or "
+            "partition=pooled (Dirichlet)"
+        )
+    owners = np.where(_held_out(cfg, dataset), HELD_OUT, dataset.train.sites)
+    return Split(owners, sites, dataset, by_site=True)
+
+
+def _saved(cfg: Config, dataset: Dataset) -> Split:
+    if cfg.partition.path is None:
+        raise FedQuadError("partition=saved needs partition.path, as `fedquad partition` prints it")
+    saved = load_split(Path(cfg.partition.path), dataset)
+    _check_clients(saved.clients)
+    if cfg.clients not in (None, saved.clients):
+        raise FedQuadError(
+            f"clients={cfg.clients}, but {cfg.partition.path} is a split for {saved.clients}"
+        )
+    owners = saved.owners
+    if not saved.validation:
+        owners = np.where(_held_out(cfg, dataset), HELD_OUT, owners)
+    elif cfg.eval.validation != saved.validation:
+        raise FedQuadError(
+            f"{cfg.partition.path} holds images out: set eval.validation={saved.validation}"
+        )
+    return Split(owners, saved.clients, dataset, saved.by_site)
+
+
+def _held_out(cfg: Config, dataset: Dataset) -> np.ndarray:
+    """The mask of the validation images. Each site gives its share."""
+    train, fraction = dataset.train, cfg.eval.validation
+    mask = np.zeros(len(train), bool)
+    if not fraction:
+        return mask
+    sites = np.zeros(len(train), np.int64) if train.sites is None else train.sites
+    for site, index in enumerate(rules.positions(sites, len(dataset.sites) or 1)):
+        if len(index):
+            groups = None if train.groups is None else train.groups[index]
+            rng = generator(cfg.seed, "validation", client=site)
+            mask[index] = hold_out(train.labels[index], groups, fraction, rng)
+    if train.groups is not None:  # a patient may have been seen at two sites
+        mask = np.isin(train.groups, train.groups[mask])
+    if mask.all() or not mask.any():
+        raise FedQuadError(
+            f"eval.validation={fraction} holds out {mask.sum()} of {len(mask)} training images; "
+            "training and validation each need some"
+        )
+    return mask
+
+
+def _check_clients(clients: int) -> None:
+    if not 1 <= clients <= MAX_CLIENTS:
+        raise FedQuadError(f"clients must be from 1 to {MAX_CLIENTS:,}, not {clients:,}")

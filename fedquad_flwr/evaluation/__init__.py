@@ -1,0 +1,1 @@
+"""Scoring a network: its head, kNN, a linear probe, and the geometry of its embeddings."""

@@ -1,0 +1,57 @@
+"""Classifiers on embeddings that need no trained head."""
+
+import torch
+from torch import Tensor
+
+from fedquad_flwr.evaluation.probe import fit_probe
+from fedquad_flwr.evaluation.products import linear
+from fedquad_flwr.evaluation.threads import side_by_side
+
+NEIGHBOURS = 10
+DISTANCES = 2**22  # held at once by each thread
+BLOCK = 64
+
+
+def knn(train: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
+    """The vote of the nearest training embeddings. A tie goes to the class of the nearest."""
+    k = min(NEIGHBOURS, len(train))
+    centre = train.mean(0)  # so that the squares below don't drown the differences
+    spare = -len(train) % BLOCK
+    points = torch.nn.functional.pad(train - centre, (0, 0, 0, spare))
+    offset = -points.square().sum(1) / 2
+    offset[len(train) :] = -torch.inf
+
+    def vote(chunk: Tensor) -> Tensor:
+        nearness = linear(chunk - centre, points, offset)  # -|q - p|² / 2, plus a constant a row
+        votes = labels[_largest(nearness, k)]
+        support = (votes[:, :, None] == votes[:, None, :]).sum(2)
+        return votes.gather(1, support.argmax(1, keepdim=True))[:, 0]
+
+    chunks = queries.split(max(DISTANCES // len(points), 64))
+    return torch.cat(side_by_side(vote, chunks, train.device))
+
+
+def _largest(values: Tensor, k: int) -> Tensor:
+    """`values.topk(k).indices`, faster: they lie in the k blocks with the largest maxima."""
+    blocks = values.view(len(values), -1, BLOCK)
+    best = blocks.amax(2).topk(min(k, blocks.shape[1])).indices
+    columns = (best[:, :, None] * BLOCK + torch.arange(BLOCK, device=values.device)).flatten(1)
+    return columns.gather(1, values.gather(1, columns).topk(k).indices)
+
+
+def probe(train: Tensor, labels: Tensor, queries: Tensor, classes: int) -> Tensor:
+    """The labels that logistic regression on the standardised training embeddings gives."""
+    return fit_probe(train, labels, classes)(queries).argmax(1)
+
+
+def class_centres(embeddings: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Each class's mean embedding; a row of NaN for a class with none."""
+    sums = embeddings.new_zeros(classes, embeddings.shape[1], dtype=torch.float64)
+    sums.index_add_(0, labels, embeddings.double())
+    return (sums / labels.bincount(minlength=classes)[:, None]).float()
+
+
+def centre_logits(embeddings: Tensor, centres: Tensor) -> Tensor:
+    """Minus the squared distance to each centre; minus infinity for a class with none."""
+    squares = torch.cdist(embeddings.double(), centres.nan_to_num().double()).square()
+    return -squares.float().masked_fill(centres.isnan().any(1), torch.inf)

@@ -1,0 +1,95 @@
+"""The linear probe: scikit-learn's LogisticRegression(C=1) on standardised embeddings.
+
+Embeddings are badly conditioned, and plain L-BFGS needs thousands of steps on them. This one
+starts from linear discriminant analysis and preconditions with the Hessian's Kronecker factors.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fedquad_flwr.evaluation.lbfgs import Preconditioner, minimise
+from fedquad_flwr.evaluation.products import linear
+from fedquad_flwr.evaluation.threads import side_by_side
+
+TOLERANCE = 1e-6
+CHUNK = 4096
+
+
+def fit_probe(train: Tensor, labels: Tensor, classes: int) -> Callable[[Tensor], Tensor]:
+    """The function from embeddings to logits; minus infinity for a class never seen."""
+    std, mean = torch.std_mean(train, 0, correction=0)
+    std = torch.where(std > 1e-6 * mean.abs(), std, torch.inf)  # a constant says nothing
+    present, labels = labels.unique(return_inverse=True)
+    problem = _Regression((train - mean) / std, labels, len(present))
+    solution = minimise(problem.loss, problem.preconditioner, problem.start(), TOLERANCE)
+    weights = solution.float()
+
+    def logits(queries: Tensor) -> Tensor:
+        result = queries.new_full((len(queries), classes), -torch.inf)
+        result[:, present] = linear(problem.features((queries - mean) / std), weights)
+        return result
+
+    return logits
+
+
+class _Regression:
+    """Summed cross-entropy plus half the squared weights. The last column is the intercept."""
+
+    def __init__(self, points: Tensor, labels: Tensor, classes: int) -> None:
+        self.device, self.labels, self.classes = points.device, labels, classes
+        # A rotation changes neither term, and makes the features' Gram matrix diagonal.
+        grams = side_by_side(lambda x: linear(x.T, x.T).double(), points.split(CHUNK), self.device)
+        spread, axes = torch.linalg.eigh(torch.stack(grams).sum(0))
+        self.axes = axes.T.float().contiguous()
+        self.spread = torch.cat([spread.clamp_min(0), spread.new_full((1,), len(points))])
+        self.chunks = [
+            (self.features(x), y)
+            for x, y in zip(points.split(CHUNK), labels.split(CHUNK), strict=True)
+        ]
+        # For two classes scikit-learn fits one vector: the difference of these two.
+        self.penalty = torch.full_like(self.spread, 2.0 if classes == 2 else 1.0)
+        self.penalty[-1] = 0
+
+    def features(self, points: Tensor) -> Tensor:
+        return torch.nn.functional.pad(linear(points, self.axes), (0, 1), value=1.0)
+
+    def start(self) -> Tensor:
+        """Linear discriminant analysis, with a ridge."""
+        sums = self.spread.new_zeros(self.classes, len(self.spread))
+        for x, y in self.chunks:
+            sums.index_add_(0, y, x.double())
+        counts, means = sums[:, -1:], sums[:, :-1] / sums[:, -1:]
+        within = torch.diag(self.spread[:-1] * 1.1 + 10) - means.T @ (counts * means)
+        weights = torch.linalg.solve(within / len(self.labels), means.T).T
+        intercepts = counts.log() - (weights * means).sum(1, keepdim=True) / 2
+        start = torch.cat([weights, intercepts], 1)
+        return start - start.mean(0)
+
+    def loss(self, weights: Tensor) -> tuple[float, Tensor]:
+        single = weights.float()
+
+        def part(chunk: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            x, y = chunk
+            log_p = linear(single, x).log_softmax(0)
+            value = -log_p.gather(0, y[None]).sum(dtype=torch.float64)
+            # The floor keeps out subnormal numbers, which slow a CPU down a hundredfold.
+            errors = log_p.clamp_min_(-40).exp_().scatter_add_(0, y[None], -x[None, :, -1])
+            return value, linear(errors, x.T)
+
+        values, gradients = zip(*side_by_side(part, self.chunks, self.device), strict=True)
+        value = torch.stack(values).sum() + (self.penalty * weights.square()).sum() / 2
+        return float(value), torch.stack(gradients).double().sum(0) + self.penalty * weights
+
+    def preconditioner(self, weights: Tensor) -> Preconditioner:
+        single = weights.float()
+
+        def part(chunk: tuple[Tensor, Tensor]) -> Tensor:
+            p = linear(single, chunk[0]).log_softmax(0).clamp_min_(-20).exp_()
+            return (torch.diag(p.sum(1)) - linear(p, p)).double()
+
+        doubt = torch.stack(side_by_side(part, self.chunks, self.device)).sum(0) / len(self.labels)
+        values, axes = torch.linalg.eigh(doubt)
+        curvature = values.clamp_min(0)[:, None] * self.spread + self.penalty.clamp_min(1)
+        return lambda gradient: axes @ (axes.T @ gradient / curvature)

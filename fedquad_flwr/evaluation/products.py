@@ -1,0 +1,11 @@
+"""The fp32 matrix product that scoring spends its time in."""
+
+import torch
+from torch import Tensor
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ weight.T + bias`. On AMD cores oneDNN's is twice as fast as PyTorch's default."""
+    if rows.is_cpu and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(rows, weight, bias)
