@@ -1,0 +1,1 @@
+"""The simulators that FedQuad is timed against. They share no code with it."""
