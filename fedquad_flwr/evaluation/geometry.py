@@ -66,10 +66,10 @@ def subsample(count: int, most: int) -> np.ndarray:
 def _distance_sum(sets: tuple[Tensor, ...]) -> float:
     """The sum of the distances of all unordered pairs that lie in one set."""
 
-    def rows_sum(tail: Tensor) -> Tensor:
+    def rows_sum(tail: tuple[Tensor, Tensor]) -> Tensor:
         """From the first ROWS points to each later one."""
-        rows, lengths = tail[:ROWS, :-1], tail[:, -1].contiguous()
-        squares = linear(-2 * rows, tail[:, :-1], lengths).add_(lengths[:ROWS, None])
+        points, lengths = tail
+        squares = linear(-2 * points[:ROWS], points, lengths).add_(lengths[:ROWS, None])
         distances = squares.clamp_min_(0).sqrt_()
         distances[:, :ROWS].triu_(1)
         return distances.sum(1).double().sum()
@@ -77,6 +77,6 @@ def _distance_sum(sets: tuple[Tensor, ...]) -> float:
     tails = []
     for points in sets:
         centred = points - points.mean(0)
-        with_lengths = torch.cat([centred, centred.square().sum(1, keepdim=True)], 1)
-        tails += [with_lengths[start:] for start in range(0, len(points) - 1, ROWS)]
+        lengths = centred.square().sum(1)
+        tails += [(centred[start:], lengths[start:]) for start in range(0, len(points) - 1, ROWS)]
     return float(sum(side_by_side(rows_sum, tails, sets[0].device)))
