@@ -1,9 +1,14 @@
 """A decoded data set, as it lies in the cache."""
 
-from dataclasses import dataclass
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+
+from fedquad_flwr.errors import FedQuadError
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,46 @@ class Dataset:
     # (3, channels) int64 over the training images: the count of pixels, their sum, and the sum
     # of their squares. These add up over sites.
     moments: np.ndarray
+
+    def relabelled(self, classes: Sequence[str]) -> "Dataset":
+        """The same images, with labels that index `classes`. They are matched by name."""
+        new = positions(self.classes, classes)
+        return replace(
+            self,
+            classes=tuple(classes),
+            train=replace(self.train, labels=new[self.train.labels]),
+            test=replace(self.test, labels=new[self.test.labels]),
+        )
+
+
+def canonical(name: str) -> str:
+    """One spelling of a name: macOS stores an accent apart from its letter, and Linux doesn't."""
+    return unicodedata.normalize("NFC", name)
+
+
+def sorted_names(names: Iterable[str]) -> tuple[str, ...]:
+    """The distinct names, in one order on every machine, with "2" before "10"."""
+
+    def key(name: str) -> tuple[list[str | int], str]:
+        parts = re.split("([0-9]{1,30})", name)
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+
+    return tuple(sorted({canonical(name) for name in set(names)}, key=key))
+
+
+def positions(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
+    """Where each of `names` stands in `known`."""
+    place = {canonical(name): i for i, name in enumerate(known)}
+    found = {name: place.get(canonical(name)) for name in set(names)}
+    if unknown := sorted_names(name for name, i in found.items() if i is None):
+        raise FedQuadError(f"unknown classes {some(unknown)}: the known ones are {some(known)}")
+    return np.fromiter((found[name] for name in names), np.int64, len(names))
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, for a message."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
 
 
 def normalisation(moments: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:

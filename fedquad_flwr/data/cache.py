@@ -1,0 +1,40 @@
+"""Opening a decoded data set. This needs NumPy alone.
+
+A data set's folder holds dataset.json and, for each split, a .npy file for each field of `Images`.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+
+from fedquad_flwr.data.dataset import Dataset, Images
+from fedquad_flwr.errors import FedQuadError
+
+DESCRIPTION = "dataset.json"
+
+
+def cache_root(configured: str | None) -> Path:
+    chosen = configured or os.environ.get("FEDQUAD_CACHE") or "~/.cache/fedquad"
+    return Path(chosen).expanduser().absolute()
+
+
+def open_dataset(folder: Path | str) -> Dataset:
+    """The data set in a cache's folder, with its pixels mapped read-only."""
+    folder = Path(folder)
+    try:
+        about = json.loads((folder / DESCRIPTION).read_bytes())
+        train, test = (_open_split(folder, name, about["columns"]) for name in ("train", "test"))
+        moments = np.array(about["moments"], np.int64)
+        return Dataset(folder, tuple(about["classes"]), tuple(about["sites"]), train, test, moments)
+    except (OSError, ValueError, KeyError, EOFError) as error:
+        raise FedQuadError(
+            f"the decoded images in {folder} are missing or damaged on this machine. On a cluster,"
+            " set data.cache to a folder that every node sees"
+        ) from error
+
+
+def _open_split(folder: Path, split: str, columns: list[str]) -> Images:
+    pixels = np.asarray(np.load(folder / f"{split}_pixels.npy", mmap_mode="r"))
+    return Images(pixels, **{name: np.load(folder / f"{split}_{name}.npy") for name in columns})

@@ -1,0 +1,39 @@
+"""Choosing the images to hold out."""
+
+import numpy as np
+
+
+def hold_out(
+    labels: np.ndarray, groups: np.ndarray | None, fraction: float, rng: np.random.Generator
+) -> np.ndarray:
+    """A mask of about `fraction` of each class, made of whole groups.
+
+    A group counts toward the rarest class in it. A class of two groups or more ends up on both
+    sides, and a class of one stays. Only the order of labels and groups matters, not their values.
+    """
+    if fraction <= 0 or not len(labels):
+        return np.zeros(len(labels), bool)
+    _, label, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    group = np.arange(len(label)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    sizes = np.bincount(group)
+    rarity = class_sizes.argsort(kind="stable").argsort()
+    stratum = np.full(len(sizes), len(rarity))
+    np.minimum.at(stratum, group, rarity[label])
+
+    order = rng.permutation(len(sizes))
+    order = order[stratum[order].argsort(kind="stable")]
+    held = np.zeros(len(sizes), bool)
+    for members in np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1):
+        held[members[_fill(sizes[members].tolist(), fraction)]] = True
+    return held[group]
+
+
+def _fill(sizes: list[int], fraction: float) -> list[int]:
+    """Take in turn each group that brings the total nearer to its target: some, but never all."""
+    owed = fraction * sum(sizes)
+    taken = []
+    for i, size in enumerate(sizes):
+        if size < 2 * owed:
+            taken.append(i)
+            owed -= size
+    return (taken or [sizes.index(min(sizes))])[: len(sizes) - 1]

@@ -1,0 +1,40 @@
+"""What every kind of source is turned into before a pixel is decoded."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Packed(NamedTuple):
+    """An image file inside an archive."""
+
+    name: str
+    content: bytes
+
+
+# A file's path, a file in an archive, or an array of (height, width[, channels]).
+Picture = str | Packed | np.ndarray
+
+# What people call the splits, in lower case, and what they mean.
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclass
+class Listing:
+    """A row for each image, in the order in which they are stored."""
+
+    pictures: Callable[[], Iterable[Picture]]  # read anew at each call
+    labels: list[str]
+    splits: list[str]  # "train", "val" or "test"
+    sites: list[str] | None = None
+    groups: list[str] | None = None
+    # Where the images have few shapes, as in an array: a picture of each, to save looking at all.
+    samples: list[Picture] | None = None
+    untested: set[str] = field(default_factory=set)  # sites that ask for no test images
+    notes: list[str] = field(default_factory=list)  # for the user: how the source was understood

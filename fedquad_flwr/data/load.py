@@ -1,0 +1,85 @@
+"""From the data settings to a mapped data set, decoding only what the cache doesn't hold."""
+
+import hashlib
+import json
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedquad_flwr.config.schema import DataConfig
+from fedquad_flwr.data.cache import cache_root, open_dataset
+from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.data.limits import check_shape
+from fedquad_flwr.data.sources import Source, find_source
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+VERSION = 1  # raise it when the same files would be decoded or split differently
+
+
+def load_dataset(cfg: DataConfig) -> Dataset:
+    """The data set. Its folder is named for its content, wherever and whenever that was read."""
+    check_shape(cfg.size, cfg.channels)
+    if not 0 <= cfg.test_fraction < 1:
+        raise FedQuadError(f"data.test_fraction must be in [0, 1), not {cfg.test_fraction}")
+    source = find_source(cfg)
+    root = cache_root(cfg.cache)
+    for folder in (root, root / "index"):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    settings = [VERSION, cfg.name, cfg.path, cfg.size, cfg.channels, cfg.test_fraction]
+    entry = root / "index" / hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:32]
+
+    with suppress(LookupError):
+        return _look_up(entry, source)
+    lock = FileLock(entry.with_suffix(".lock"))
+    try:
+        held = lock.acquire(timeout=1)
+    except Timeout:
+        log.info("Waiting for another run that is decoding the same images")
+        held = lock.acquire()
+    with held:
+        with suppress(LookupError):
+            return _look_up(entry, source)
+        _add(entry, source, cfg)
+        return _look_up(entry, source)
+
+
+def _look_up(entry: Path, source: Source) -> Dataset:
+    """An entry of the index ties the files, as they were then, to a folder of the cache."""
+    try:
+        known = json.loads(entry.read_bytes())
+        if known["stamp"] != source.stamp:
+            raise LookupError
+        dataset = open_dataset(entry.parents[1] / known["folder"])
+    except (OSError, ValueError, FedQuadError) as error:
+        raise LookupError from error
+    for note in known["notes"]:
+        log.info("%s", note)
+    return dataset
+
+
+def _add(entry: Path, source: Source, cfg: DataConfig) -> None:
+    from fedquad_flwr.data.build import build  # loads Pillow, which a cached start doesn't need
+
+    partial = entry.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
+    partial.mkdir(0o700)
+    try:
+        digest, notes = build(source.read(), cfg, partial)
+        folder = entry.parents[1] / digest
+        with FileLock(entry.with_name("publish.lock")):  # another path may hold the same images
+            try:
+                open_dataset(folder)
+            except FedQuadError:
+                shutil.rmtree(folder, ignore_errors=True)
+                partial.rename(folder)
+        write_atomically(
+            entry, json.dumps({"stamp": source.stamp, "folder": digest, "notes": notes})
+        )
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
