@@ -10,9 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquad_flwr.config.schema import DataConfig
+from fedquad_flwr.data import tiny_imagenet
+from fedquad_flwr.data.cache import cache_root
+from fedquad_flwr.data.cifar import list_cifar
+from fedquad_flwr.data.download import ARCHIVES, download
 from fedquad_flwr.data.folders import list_folders
 from fedquad_flwr.data.listing import Listing
+from fedquad_flwr.data.manifest import list_manifest
+from fedquad_flwr.data.npz import list_npz
 from fedquad_flwr.errors import FedQuadError
+
+KINDS = "a folder of class folders, a CSV manifest or an .npz"
 
 
 class Source(NamedTuple):
@@ -25,12 +33,42 @@ def find_source(cfg: DataConfig) -> Source:
         if cfg.path:
             raise FedQuadError("data=digits takes no data.path: add data=custom to read your own")
         return Source("digits", _list_digits)
+    if cfg.name in ARCHIVES:
+        return _official_source(cfg)
     if not cfg.path:
-        raise FedQuadError(f"data={cfg.name} needs data.path: class folders, a .csv or an .npz")
-    path = Path(cfg.path)
+        raise FedQuadError(f"data={cfg.name} needs data.path: {KINDS}")
+    return own_source(Path(cfg.path), cfg.channels)
+
+
+def own_source(path: Path, channels: int | None) -> Source:
+    """A user's own images."""
     if not path.exists():
-        raise FedQuadError(f"data.path: {path} does not exist")
-    return _listed(list_folders(str(path)))
+        raise FedQuadError(f"{path} does not exist")
+    if tiny_imagenet.is_original(path):
+        return _listed(tiny_imagenet.list_unpacked(path))
+    if path.is_dir():
+        return _listed(list_folders(str(path)))
+    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return _listed(list_manifest(path))
+    if path.suffix.lower() == ".npz":
+        return Source(_stamp([str(path)]), partial(list_npz, path, channels))
+    raise FedQuadError(f"{path} is not {KINDS}")
+
+
+def _official_source(cfg: DataConfig) -> Source:
+    tiny = cfg.name == "tiny_imagenet"
+    read = tiny_imagenet.list_packed if tiny else partial(list_cifar, cfg.name)
+    if not cfg.path:
+        return Source(
+            cfg.name, lambda: read(download(cfg.name, cache_root(cfg.cache) / "downloads"))
+        )
+    given, archive = Path(cfg.path), ARCHIVES[cfg.name]
+    path = next(filter(Path.exists, (given / archive.folder, given / archive.file)), given)
+    if path.is_file() and path.suffix in (".gz", ".tgz", ".tar", ".zip"):
+        return Source(_stamp([str(path)]), partial(read, path))
+    if not tiny and any((path / name).is_file() for name in ("batches.meta", "meta")):
+        return Source(_stamp(sorted(map(str, path.iterdir()))), partial(read, path))
+    return own_source(path, cfg.channels)
 
 
 def _listed(listing: Listing) -> Source:

@@ -22,7 +22,7 @@ def assign_splits(listing: Listing, fraction: float) -> tuple[np.ndarray, np.nda
     """
     splits = np.array(listing.splits)
     train, val, test = splits == "train", splits == "val", splits == "test"
-    labels = numbered(listing.labels)[1]
+    classes, labels = numbered(listing.labels)
     groups = numbered(listing.groups)[1] if listing.groups else None
     names, sites = numbered(listing.sites or [""] * len(splits))
     rows_by_site = np.split(sites.argsort(kind="stable"), np.bincount(sites).cumsum()[:-1])
@@ -55,6 +55,8 @@ def assign_splits(listing: Listing, fraction: float) -> tuple[np.ndarray, np.nda
         notes.append(f"No test split is given{at(by_val)}: the val split serves as one")
     if (unused := val & ~by_val).any():
         notes.append(f"The {unused.sum():,} images of the val split{at(unused)} are not used")
+    if train.any() and len(unseen := np.setdiff1d(labels[test], labels[train])):
+        notes.append(f"Warning: only the test split has {some([classes[i] for i in unseen])}")
     if groups is not None and len(both := np.intersect1d(groups[train], groups[test])):
         notes.append(f"Warning: the given split has {len(both):,} groups in both train and test")
     return train, test, notes

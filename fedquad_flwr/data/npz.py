@@ -1,0 +1,127 @@
+"""An .npz with MedMNIST's names: train_images, train_labels, and the same for val and test."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+from zipfile import BadZipFile, ZipFile
+
+import numpy as np
+from numpy.lib import format as npy
+
+from fedquad_flwr.data.dataset import some
+from fedquad_flwr.data.limits import MAX_CHANNELS, MAX_IMAGES, MAX_PIXELS, MIN_SIZE, check_count
+from fedquad_flwr.data.listing import Listing
+from fedquad_flwr.errors import FedQuadError
+
+
+def list_npz(path: Path, channels: int | None) -> Listing:
+    """`channels` is data.channels: it tells an image with many channels from a volume."""
+    present: list[str] = []
+    listing = Listing(lambda: _images(path, present), [], [])
+    samples = []
+    with _opened(path) as archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        for split in ("train", "val", "test"):
+            wanted = {f"{split}_images", f"{split}_labels"}
+            if not wanted & set(keys):
+                continue
+            if absent := wanted - set(keys):
+                raise ValueError(f"{absent.pop()} is missing; it holds {some(keys)}")
+            with archive.open(f"{split}_images.npy") as file:
+                shape = _header(file)[0]
+            if shape[:1] == (0,):
+                listing.untested |= {""} if split == "test" else set()
+                continue
+            samples.append(_sample(f"{split}_images", shape, channels))
+            check_count(shape[0], MAX_IMAGES, "images")
+            with archive.open(f"{split}_labels.npy") as file:
+                listing.labels += _labels(f"{split}_labels", file, shape[0])
+            listing.splits += [split] * shape[0]
+            present.append(split)
+        if not present:
+            raise ValueError(f"it needs train_images and train_labels, and holds {some(keys)}")
+    listing.samples = list(samples)
+    return listing
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[ZipFile]:
+    try:
+        with ZipFile(path) as archive:
+            yield archive
+    except (BadZipFile, zlib.error, EOFError, KeyError) as error:
+        raise FedQuadError(f"{path} is damaged, or not an .npz ({error})") from error
+    except ValueError as error:
+        raise FedQuadError(f"{path}: {error}") from error
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    old = npy.read_magic(file) == (1, 0)
+    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    if dtype.hasobject:
+        raise ValueError(
+            f"{file.name} holds Python objects, which are unsafe to load: save numbers, or text"
+            " with .astype(str)"
+        )
+    return shape, fortran, dtype
+
+
+def _images(path: Path, splits: list[str]) -> Iterator[np.ndarray]:
+    """One image at a time, so that the file may be larger than memory."""
+    with _opened(path) as archive:
+        for split in splits:
+            with archive.open(f"{split}_images.npy") as file:
+                shape, fortran, dtype = _header(file)
+                if fortran:  # each image is strewn over the whole array
+                    whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
+                    yield from map(_channels_last, whole)
+                    continue
+                length = math.prod(shape[1:]) * dtype.itemsize
+                for _ in range(shape[0]):
+                    yield _channels_last(np.frombuffer(file.read(length), dtype).reshape(shape[1:]))
+
+
+def _channels_last(image: np.ndarray) -> np.ndarray:
+    first = image.ndim == 3 and image.shape[0] in (1, 3) and image.shape[2] not in (1, 3)
+    return image.transpose(1, 2, 0) if first else np.atleast_3d(image)
+
+
+def _sample(key: str, shape: tuple[int, ...], channels: int | None) -> np.ndarray:
+    """A blank of the images' shape, if that is a shape of 2-D images."""
+    found = f"{key} has the shape {shape}"
+    if len(shape) < 3:
+        raise ValueError(f"{found}, not (images, height, width[, channels])")
+    sample = _channels_last(np.broadcast_to(np.uint8(0), shape[1:]))
+    height, width, depth = sample.shape[:3]
+    if sample.ndim > 3 or depth > MAX_CHANNELS:
+        raise ValueError(f"{found}, and 3-D volumes are not supported")
+    if depth not in (1, 3, channels) and not (depth == 4 and channels in (1, 3)):
+        rgba = ", or data.channels=3 for RGBA" if depth == 4 else ""
+        raise ValueError(
+            f"{found}, and 3-D volumes are not supported. If the last axis is channels, set"
+            f" data.channels={depth}{rgba}"
+        )
+    if min(height, width) < MIN_SIZE:
+        raise ValueError(f"{found}, and an image needs at least {MIN_SIZE} pixels a side")
+    check_count(height * width, MAX_PIXELS, "pixels in an image")
+    return sample
+
+
+def _labels(key: str, file: IO[bytes], count: int) -> list[str]:
+    shape, _, dtype = _header(file)
+    if shape[:1] != (count,):
+        raise ValueError(f"{key} has the shape {shape}, for {count:,} images")
+    if math.prod(shape) != count:
+        raise ValueError(
+            f"{key} has the shape {shape}, and multi-label data is not supported. If the labels"
+            " are one-hot, save their argmax"
+        )
+    labels = np.frombuffer(file.read(), dtype, count)
+    if dtype.kind == "f":
+        if not (np.isfinite(labels) & (labels == np.rint(labels))).all():
+            raise ValueError(f"{key} holds fractions or NaN, which are not classes")
+        labels = labels.astype(np.int64)
+    return [each.decode() if dtype.kind == "S" else str(each) for each in labels.tolist()]
