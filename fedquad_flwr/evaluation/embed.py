@@ -8,7 +8,7 @@ from fedquad_flwr.evaluation.threads import side_by_side
 from fedquad_flwr.models.network import Network
 
 # Pixels in a batch: on a CPU the activations should stay in the cache, and a GPU should be full.
-CPU_PIXELS = 32 * 32 * 32
+CPU_PIXELS = 64 * 32 * 32
 GPU_PIXELS = 1024 * 32 * 32
 
 
