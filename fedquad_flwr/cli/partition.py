@@ -1,0 +1,62 @@
+"""`fedquad partition`: look at a split, and save it."""
+
+import argparse
+import re
+import shlex
+from pathlib import Path
+
+from fedquad_flwr.errors import FedQuadError
+
+PAGE = "split.html"
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="fedquad partition",
+        description="Show how the images would be split among the clients, and save that split "
+        "into `output` (by default a new folder under outputs/).",
+    )
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="OVERRIDE",
+        help="as for `fedquad train`, such as clients=50 partition.alpha=0.3",
+    )
+    overrides = parser.parse_args(argv).overrides
+
+    from fedquad_flwr.config.compose import compose
+
+    cfg = compose(overrides)
+
+    from fedquad_flwr.data.load import load_dataset
+    from fedquad_flwr.data.partition import split_clients
+    from fedquad_flwr.data.partition_file import SPLIT_FILE, SavedSplit, save_split
+    from fedquad_flwr.files import write_atomically
+    from fedquad_flwr.report.split_page import heat_table, split_html, split_table
+    from fedquad_flwr.report.table import as_text
+    from fedquad_flwr.runs.folder import new_folder
+
+    if cfg.output and any(Path(cfg.output, name).exists() for name in (SPLIT_FILE, PAGE)):
+        raise FedQuadError(f"output={cfg.output} already holds a split: choose another folder")
+    dataset = load_dataset(cfg.data)
+    split = split_clients(cfg, dataset)
+    sites = dataset.sites if split.by_site else ()
+    print(as_text(split_table(split.counts)), as_text(heat_table(split.counts, sites)), sep="\n")
+
+    folder = Path(cfg.output or new_folder(Path("outputs").resolve(), "split"))
+    folder.mkdir(parents=True, exist_ok=True)
+    saved = SavedSplit(split.owners, split.client_count, cfg.eval.validation, split.by_site)
+    save_split(folder / SPLIT_FILE, saved, dataset)
+    title = " ".join(overrides) or "The default settings"
+    write_atomically(folder / PAGE, split_html(title, split.counts, dataset.classes, sites))
+    print(f"The heat map and the sizes: {folder / PAGE}\nTo train on this split:")
+    print(" ", shlex.join(["fedquad", "train", *_overrides_for(folder / SPLIT_FILE, overrides)]))
+
+
+def _overrides_for(path: Path, given: list[str]) -> list[str]:
+    kept = [each for each in given if not re.match(r"\+*(partition[.=]|output=)", each)]
+    value = str(path)
+    if not re.fullmatch(r"[\w./-]+", value, re.ASCII):
+        # Hydra's quoting: a backslash escapes a quote or an interpolation, and only those.
+        value = "'" + re.sub(r"(\\*)('|\$\{)", r"\1\1\\\2", value) + "'"
+    return [*kept, "partition=saved", f"partition.path={value}"]

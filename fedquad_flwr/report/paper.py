@@ -1,0 +1,109 @@
+"""Our accuracies beside the paper's, where a run has the paper's settings."""
+
+import csv
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fedquad_flwr.report.paper_results import RESULTS, TITLE
+from fedquad_flwr.report.settings import HEADLINE, Settings, label
+from fedquad_flwr.report.study import PROTOCOLS, Group, Study
+from fedquad_flwr.report.table import Table
+
+# What the paper states for all its runs. What it leaves open, such as the sampler, may be anything.
+STATED: Settings = {
+    "mode": "simulation",
+    "model.backbone": "cnn",
+    "model.embedding": 128,
+    "model.frozen": False,
+    "local.epochs": 5,
+    "local.batch_size": 128,
+    "local.optimizer": "adam",
+    "local.lr": 0.001,
+    "local.momentum": 0.9,
+    "local.weight_decay": 1e-5,
+    "local.augment": "none",
+    "server.name": "average",
+    "server.lr": 1.0,
+    "server.momentum": 0.0,
+    "faults.dropout": 0.0,
+    "eval.validation": 0.0,
+}
+FEDQUAD = "beta=0.5 m1=1.0 m2=0.5"
+SIZES = {"cifar10": 32, "cifar100": 32, "tiny_imagenet": 64}
+ALPHAS = {"iid": math.inf, "unstated": 0.5, "0.5": 0.5, "0.3": 0.3}
+NOTE = (
+    f'The paper is "{TITLE}". It does not say how it scores a model, so compare its figure with '
+    "each of ours."
+)
+NOTES = {
+    1: " We take its centralised runs to be 20 rounds of 5 epochs.",
+    5: " It gives no split for this table; ours is alpha=0.5.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    table: int
+    settings: Settings
+    published: str
+
+    def matches(self, group: Group) -> bool:
+        ours = group.settings
+        return (
+            all(ours.get(key) == value for key, value in (self.settings | STATED).items())
+            and ours.get("method.mining") in (None, "random")
+            and ours.get("data.size") in (None, SIZES[ours["data.name"]])
+            and ours.get("data.channels") in (None, 3)
+        )
+
+
+def cells() -> Iterator[Cell]:
+    for row in csv.DictReader(RESULTS.splitlines()):
+        settings: Settings = {
+            "data.name": row["data"],
+            "method.name": row["method"] + ("_no_ce" if "no_ce" in row["variant"] else ""),
+            "clients": 1,
+            "rounds": int(row["rounds"] or 20),
+        }
+        if row["clients"] != "centralised":
+            settings |= {
+                "clients": int(row["clients"]),
+                "participation": float(row["participation"]),
+                "partition.name": "dirichlet",
+                "partition.alpha": ALPHAS[row["alpha"]],
+            }
+        if row["method"] == "fedquad":
+            pairs = (each.split("=") for each in (row["variant"] or FEDQUAD).split()[:3])
+            settings |= {f"method.{key}": float(value) for key, value in pairs}
+        spread = f" ± {float(row['sd']):.2f}" if row["sd"] else ""
+        yield Cell(int(row["table"]), settings, f"{float(row['accuracy']):.2f}{spread}")
+
+
+def paper_tables(study: Study, whole: bool) -> Iterator[Table]:
+    """A table for each of the paper's that a run falls in; `whole` adds the cells not run."""
+    ours = {cell: [group for group in study.groups if cell.matches(group)] for cell in cells()}
+    # Tables 2 to 4 repeat Table 1's federated settings, and give an sd.
+    matched = [c for c in ours if ours[c] and (c.table != 1 or c.settings["clients"] == 1)]
+    for number in sorted({cell.table for cell in matched}):
+        shown = [cell for cell in (ours if whole else matched) if cell.table == number]
+        keys = ["data.name", "clients", "partition.alpha"]
+        keys += {5: ["participation"], 6: ["method.beta", "method.m1", "method.m2"]}.get(number, [])
+        rows = []
+        for cell in shown:
+            start = [cell.settings["method.name"], label(cell.settings, keys)]
+            for group in ours[cell]:
+                scores = [group.cell("accuracy", protocol) for protocol in PROTOCOLS]
+                rows.append([*start, _choices(study, cell, group), cell.published, *scores])
+            if not ours[cell]:
+                rows.append([*start, "", cell.published, *["not run"] * len(PROTOCOLS)])
+        header = ["method", "setting", "our choices", "paper", *PROTOCOLS.values()]
+        note = NOTE + NOTES.get(number, "")
+        yield Table(f"Beside the paper's Table {number} (%)", header, rows, note, labels=3)
+
+
+def _choices(study: Study, cell: Cell, group: Group) -> str:
+    """The sampler, and whatever else was swept that the paper leaves open."""
+    fixed = {*HEADLINE, *STATED, *cell.settings, "method.sampler"}
+    keys = ["method.sampler", *(key for key in study.swept if key not in fixed)]
+    return label(group.settings, keys)

@@ -1,0 +1,104 @@
+"""A run at a glance: the report.html in its folder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedquad_flwr.files import write_atomically
+from fedquad_flwr.report import draw, pictures
+from fedquad_flwr.report.canvas import Plot, add_legend, drawing, panels
+from fedquad_flwr.report.page import Page, Section
+from fedquad_flwr.report.runs import Run, lookup, read_run
+from fedquad_flwr.report.settings import HEADLINE, label, settings_of
+from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, absence
+from fedquad_flwr.report.table import Table
+from fedquad_flwr.report.tables import BINARY, site_table
+
+
+def write_run_page(folder: Path) -> None:
+    """Safe to call from any thread, and for a run in any state."""
+    with drawing():
+        write_atomically(folder / "report.html", run_page(read_run(folder)).html())
+
+
+def run_page(run: Run) -> Page:
+    group, alone = Group(settings_of(run), [run]), [("", run)]
+    scores = [*pictures.embedding_picture(alone), *pictures.confusion_picture(alone)]
+    clients = [*pictures.split_picture(alone), *pictures.participation_picture(alone)]
+    sections = [
+        Section("Sites", list(site_table(group, "Accuracy by site (%)"))),
+        Section("Training", plots=[*_training(group), *_geometry(group)]),
+        Section("The final model", plots=scores),
+        Section("Clients", plots=clients),
+        Section("Accuracy by class", list(_by_class(run)), folded=len(run.classes) > 20),
+        Section("Settings", _settings(run), folded=True),
+    ]
+    title = f"{run.config['method.name']} on {run.config['data.name']}"
+    subtitle = f"{label(group.settings, HEADLINE[2:])}, seed={run.seed}"
+    if (best := run.summary.get("best_round")) is not None:
+        subtitle += f". Scored at round {best}, the best on the validation images."
+    return Page(title, subtitle, sections, [] if run.problem else list(_cards(run)), run.problem)
+
+
+def _number(run: Run, *path: str | int, digits: int = 2) -> str:
+    value = lookup(run.summary, *path)
+    return absence(run, path) if value is None else f"{value:.{digits}f}"
+
+
+def _cards(run: Run) -> Iterator[tuple[str, str, str]]:
+    scores = {f"Accuracy by {name} (%)": ("accuracy", key) for key, name in PROTOCOLS.items()}
+    for name, path in (scores | {"Inter/intra ratio": ("embedding", "separation")}).items():
+        floor = lookup(run.summary, "untrained", *path)
+        yield name, _number(run, *path), "" if floor is None else f"untrained: {floor:.2f}"
+    if binary := run.summary.get("binary"):
+        for measure in BINARY:
+            value = _number(run, *measure.path, digits=measure.digits)
+            yield measure.title, value, f"positive: {binary['positive']}"
+    if (share := run.summary.get("quadruplet_share")) is not None:
+        yield "Full quadruplets (%)", f"{100 * share:.1f}", "of all anchors"
+
+
+def _training(group: Group) -> Iterator[Plot]:
+    if not group.runs[0].metrics:
+        return
+    figure, (accuracy, loss) = panels(2, size=(4.5, 2.1))
+    for index, (key, name) in enumerate(PROTOCOLS.items()):
+        draw.line(accuracy, group.curve("accuracy", key), name, index)
+    draw.line(accuracy, group.curve("validation"), "validation", 3)
+    draw.describe(accuracy, "accuracy (%)", "round")
+    draw.line(loss, group.curve("loss"), "training loss", 9)
+    draw.describe(loss, "loss", "round")
+    add_legend(figure)
+    yield Plot("learning", "Learning curves", "Round 0 is the untrained network.", figure)
+
+
+def _geometry(group: Group) -> Iterator[Plot]:
+    if keys := [key for key in GEOMETRY if group.curve("embedding", key)]:
+        figure, all_axes = panels(len(keys), 5, (1.55, 1.5), (0.5, 0.5))
+        for axes, key in zip(all_axes, keys, strict=True):
+            draw.line(axes, group.curve("embedding", key), "global model", 0)
+            local = group.curve("local_embedding", key)
+            draw.line(axes, local, "local models before aggregation", 1)
+            draw.describe(axes, GEOMETRY[key], "round")
+        add_legend(figure)
+        caption = "On test images. The shift is from one evaluation to the next."
+        yield Plot("embedding-rounds", "The embeddings over the rounds", caption, figure)
+
+
+def _by_class(run: Run) -> Iterator[Table]:
+    if not run.summary.get("per_class_accuracy"):
+        return
+    rows = [
+        [name, *(_number(run, "per_class_accuracy", key, index) for key in PROTOCOLS)]
+        for index, name in enumerate(run.classes)
+    ]
+    rows.append(["balanced", *(_number(run, "balanced_accuracy", key) for key in PROTOCOLS)])
+    yield Table("Test accuracy (%)", ["class", *PROTOCOLS.values()], rows, floor=1)
+
+
+def _settings(run: Run) -> list[Table]:
+    keys = ("mode", "device", "precision", "train_images", "test_images", "seconds")
+    facts = {key: run.summary.get(key) for key in keys} | (run.summary.get("versions") or {})
+    return [
+        Table(title, ["key", "value"], [[key, str(each[key])] for key in each], labels=2)
+        for title, each in (("Configuration", run.config), ("This run", facts))
+    ]

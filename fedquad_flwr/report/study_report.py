@@ -1,0 +1,87 @@
+"""Everything that `fedquad report` makes of a study."""
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote
+
+from fedquad_flwr.report import tables
+from fedquad_flwr.report.canvas import drawing
+from fedquad_flwr.report.figures import Figures
+from fedquad_flwr.report.output import FIGURES, write_files
+from fedquad_flwr.report.page import Page, Section
+from fedquad_flwr.report.paper import paper_tables
+from fedquad_flwr.report.run_page import run_page
+from fedquad_flwr.report.settings import HEADLINE, label
+from fedquad_flwr.report.study import Study
+from fedquad_flwr.report.table import Table, as_latex, as_markdown
+from fedquad_flwr.spreadsheets import write_rows
+
+LEGEND = "Scores are on the test images: the mean ± the sample sd over n seeds."
+
+
+class StudyReport:
+    def __init__(self, study: Study, whole_paper: bool) -> None:
+        self.study = study
+        self.accuracy = [
+            *tables.measure_tables(study, tables.ACCURACY + tables.BINARY),
+            *tables.site_tables(study),
+        ]
+        self.paper = list(paper_tables(study, whole_paper))
+        self.embedding = list(tables.measure_tables(study, tables.EMBEDDING))
+        self.balanced = list(tables.measure_tables(study, tables.BALANCED))
+        self.cautions = [*tables.following_table(study), *tables.left_out_table(study)]
+
+    def headline_tables(self) -> list[Table]:
+        """What the terminal shows."""
+        ratio = tables.measure_tables(self.study, tables.EMBEDDING[:1])
+        return [*self.accuracy, *ratio, *self.paper, *self.cautions]
+
+    def write(self, folder: Path) -> None:
+        study = self.study
+        every = self.accuracy + self.paper + self.balanced + self.embedding + self.cautions
+        spreadsheet = io.StringIO()
+        write_rows(spreadsheet, tables.csv_rows(study))
+        files: dict[str, bytes | str] = {
+            "report.csv": spreadsheet.getvalue().encode(errors="replace"),
+            "report.md": "\n".join([f"{LEGEND}\n", *map(as_markdown, every)]),
+            "report.tex": "\n".join([f"% Needs booktabs. {LEGEND}\n", *map(as_latex, every)]),
+        }
+        with drawing():
+            page = self._run_page() if len(study.runs) == 1 else self._page(folder)
+            files["report.html"] = page.html()
+            for plot in page.plots:
+                files[f"{FIGURES}/{plot.name}.svg"] = page.svgs[plot.name]
+                files[f"{FIGURES}/{plot.name}.pdf"] = plot.render("pdf")
+        write_files(folder, files)
+
+    def _run_page(self) -> Page:
+        page = run_page(self.study.runs[0])
+        more = [Section("The paper", self.paper), Section("Other runs", self.cautions)]
+        return Page(page.title, page.subtitle, [*more, *page.sections], page.cards)
+
+    def _page(self, folder: Path) -> Page:
+        study, figures = self.study, Figures(self.study)
+        accuracy = [*figures.against_skew(), *figures.learning_curves()]
+        geometry = [*figures.inter_intra(), *figures.geometry_curves()]
+        sections = [
+            Section("Accuracy", self.accuracy, accuracy),
+            Section("The paper", self.paper),
+            Section("Embeddings", self.embedding, [*geometry, *figures.embedding_pictures()]),
+            Section("Clients", plots=list(figures.client_pictures())),
+            Section("Balanced accuracy", self.balanced, folded=True),
+            Section("Runs", self.cautions, links=list(self._links(folder))),
+        ]
+        shared = label(study.groups[0].settings, (k for k in HEADLINE if k not in study.swept))
+        title = f"{len(study.runs)} runs over {', '.join(study.swept) or 'seeds'}"
+        subtitle = f"{shared}. {LEGEND}".removeprefix(". ")
+        alert = f"{len(study.left_out)} more left out: see Runs." if study.left_out else None
+        return Page(title, subtitle, sections, alert=alert)
+
+    def _links(self, folder: Path) -> Iterator[tuple[str, str]]:
+        for group in self.study.groups:
+            for run in group.runs:
+                if (page := run.folder / "report.html").exists():
+                    address = quote(os.fsencode(os.path.relpath(page, folder.resolve())))
+                    yield f"{self.study.name(group)}, seed={run.seed}", address
