@@ -39,7 +39,8 @@ class LocalConfig:
     momentum: float = 0.9
     weight_decay: float = 1e-5
     batching: str = "pairs"
-    augment: bool = False
+    augment: str = "none"
+    keep_optimizer: bool = False
 
 
 @dataclass
@@ -65,12 +66,11 @@ class EvalConfig:
 
 @dataclass
 class RuntimeConfig:
-    nodes: int | None = None
+    nodes: int = 1
     threads: int | None = None
     device: str = "auto"
     precision: str = "auto"
     ray_address: str | None = None
-    cuda_graphs: bool = False
 
 
 @dataclass
@@ -106,6 +106,15 @@ class Config:
     output: str | None = None
     resume: str | None = None
     tensorboard: bool = False
+
+
+@dataclass
+class Job:
+    """One run of a command line."""
+
+    cfg: Config
+    overrides: list[str]
+    swept: bool = False
 
 
 T = TypeVar("T")

@@ -1,7 +1,10 @@
 """The paper's network."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d
+
+from fedquad_flwr.models.cpu_block import first_block, folded_conv, relu_pool
 
 
 class PaperCNN(nn.Module):
@@ -20,6 +23,23 @@ class PaperCNN(nn.Module):
         self.norm3 = nn.BatchNorm2d(self.features)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = max_pool2d(self.norm1(self.conv1(images)), 2).relu()
-        x = max_pool2d(self.norm2(self.conv2(x)), 2).relu()
-        return self.norm3(self.conv3(x)).relu().mean((2, 3))
+        tuned = _suits_cpu_blocks(images)
+        # ReLU commutes with max pooling, and after it has a quarter of the work.
+        if tuned:
+            x = first_block(images, self.conv1, self.norm1)
+        else:
+            x = max_pool2d(self.norm1(self.conv1(images)), 2).relu()
+        if tuned and not self.training and not torch.is_grad_enabled():
+            x = relu_pool(folded_conv(x, self.conv2, self.norm2))
+            x = folded_conv(x, self.conv3, self.norm3)
+        else:
+            x = max_pool2d(self.norm2(self.conv2(x)), 2).relu()
+            x = self.norm3(self.conv3(x))
+        # Unlike a mean's, a sum's gradient is never written out at full size.
+        return x.relu_().sum((2, 3)) / (x.shape[2] * x.shape[3])
+
+
+def _suits_cpu_blocks(images: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or images.requires_grad:
+        return False
+    return images.is_cpu and images.shape[2] % 4 == 0 and images.shape[3] % 4 == 0

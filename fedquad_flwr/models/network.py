@@ -1,11 +1,15 @@
 """Pixels to embeddings to logits."""
 
+import threading
+
 import torch
 from torch import Tensor, nn
 
 from fedquad_flwr.models.backbones import build_backbone
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.seeds import generator
+
+_GLOBAL_GENERATOR = threading.Lock()  # layers draw their first weights from it
 
 
 class Network(nn.Module):
@@ -43,6 +47,6 @@ class Network(nn.Module):
 
 def initial_network(spec: ModelSpec, seed: int) -> Network:
     """The untrained network of a seed."""
-    with torch.random.fork_rng(devices=[]):
+    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(generator(seed, "weights").integers(2**63)))
         return Network(spec)

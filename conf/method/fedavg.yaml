@@ -1,0 +1,5 @@
+# Cross-entropy alone.
+name: fedavg
+terms:
+  cross_entropy:
+    type: CrossEntropy

@@ -1,0 +1,7 @@
+# Cross-entropy, with gradients corrected by control variates.
+name: scaffold
+terms:
+  cross_entropy:
+    type: CrossEntropy
+  control:
+    type: ControlVariates

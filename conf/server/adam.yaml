@@ -1,0 +1,6 @@
+# FedAdam (Reddi et al.), which has no bias correction.
+name: adam
+lr: 0.01
+momentum: 0.9
+beta2: 0.99
+tau: 0.001

@@ -1,0 +1,2 @@
+# FedAvg: the new model is the average, weighted by image count.
+name: average

@@ -1,0 +1,49 @@
+"""`fedquad train`: Hydra's command line, for one run or a sweep."""
+
+import logging
+from pathlib import Path
+
+from fedquad_flwr.config.compose import command_line
+from fedquad_flwr.config.schema import Config, Job
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.flower.launch import simulate
+from fedquad_flwr.runs.jobs import is_finished, place_run, place_sweep
+
+log = logging.getLogger(__name__)
+
+
+def main(argv: list[str]) -> int:
+    jobs = command_line(argv)
+    if not jobs:  # Hydra has printed what was asked for
+        return 0
+    return _sweep(jobs) if jobs[0].swept else run_one(jobs[0])
+
+
+def run_one(job: Job) -> int:
+    cfg = place_run(job, Path.cwd() / "outputs")
+    if is_finished(cfg):
+        print(f"FedQuad finished already. Results are in {cfg.output}")
+        return 0
+    [line] = _simulate([cfg])
+    if line.startswith("failed"):
+        raise FedQuadError(line.removeprefix("failed: "))
+    print(f"FedQuad {line}")
+    return 0
+
+
+def _sweep(jobs: list[Job]) -> int:
+    root, runs = place_sweep(jobs, Path.cwd() / "outputs")
+    left = [cfg for cfg in runs if not is_finished(cfg)]
+    log.info("sweep of %d runs, %d of them finished before", len(runs), len(runs) - len(left))
+    failed = [line for line in _simulate(left) if line.startswith("failed")]
+    for line in failed:
+        log.error("%s", line)
+    tally = f"{len(runs) - len(failed)} finished, {len(failed)} failed"
+    print(f"FedQuad sweep: {tally}. Results are in {root}")
+    return 1 if failed else 0
+
+
+def _simulate(runs: list[Config]) -> list[str]:
+    if len({cfg.runtime.ray_address for cfg in runs}) > 1:
+        raise FedQuadError("a sweep has one runtime.ray_address")
+    return simulate(runs) if runs else []

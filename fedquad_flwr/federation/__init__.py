@@ -1,0 +1,1 @@
+"""A round: whom to select, what to ask of them, and how to fold in their replies."""

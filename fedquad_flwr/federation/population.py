@@ -1,0 +1,107 @@
+"""The clients of a run, as the server sees them: virtual ones, or real sites."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.dataset import normalisation, some
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.federation.messages import Task
+from fedquad_flwr.methods.build import build_terms
+from fedquad_flwr.models.backbones import pretrained_normalisation
+from fedquad_flwr.models.network import initial_network
+from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.tensors import Tensors
+
+
+@dataclass
+class Evaluation:
+    summary: dict[str, Any]  # plain values, under the names of summary.json
+    analysis: dict[str, np.ndarray] = field(default_factory=dict)
+    test_centres: Tensor | None = None
+    train_centres: Tensor | None = None
+
+
+class Population(ABC):
+    cfg: Config  # with the settings that were left to us filled in
+    spec: ModelSpec
+    replica: Replica  # the server's, for scoring and saving
+    sizes: np.ndarray  # each client's training images
+    timeout: float | None  # for an exchange
+
+    @abstractmethod
+    def groups(self, clients: list[int], model_bytes: int) -> list[list[int]]:
+        """The clients that travel in one message."""
+
+    @abstractmethod
+    def address(self, task: Task) -> Task | None:
+        """The task with what its clients need to find their images; None if they are away."""
+
+    @abstractmethod
+    def evaluate(self, weights: Tensors, final: bool, previous: Tensor | None) -> Evaluation:
+        """On the test images. `previous` is the last evaluation's `test_centres`."""
+
+    @abstractmethod
+    def validate(self, weights: Tensors) -> float:
+        """The accuracy on the validation images."""
+
+    @abstractmethod
+    def score_alone(self, client: int, weights: Tensors) -> dict[str, float | None]:
+        """One client's own model, on its `own` test images and on `all`."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The entries of summary.json that are known before training."""
+
+    @abstractmethod
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint keeps, to resume with the same clients."""
+
+    def key(self, client: int) -> str:
+        """A site's name, or a virtual client's number."""
+        return str(client)
+
+    def name(self, client: int) -> str:
+        key = self.key(client)
+        return f"client {key}" if key == str(client) else f"site {key!r}"
+
+    def greet(self) -> None:  # noqa: B027
+        """Once, before the first round."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Before a round, take in the clients that have come since the last."""
+
+    def untrained(self) -> dict[str, Any] | None:
+        """The untrained network's scores."""
+        return None
+
+    def initial_replica(self, spec: ModelSpec, device: str = "cpu", bf16: bool = False) -> Replica:
+        return Replica(initial_network(spec, self.cfg.seed), device, bf16)
+
+
+def model_spec(
+    cfg: Config, classes: tuple[str, ...], size: int, channels: int, moments: np.ndarray
+) -> ModelSpec:
+    if len(classes) < 2:
+        raise FedQuadError(f"training needs two classes or more, and the data has {some(classes)}")
+    model, head = cfg.model, any(term.needs_head for term in build_terms(cfg.method))
+    mean, std = pretrained_normalisation(model.backbone, channels) or normalisation(moments)
+    return ModelSpec(
+        model.backbone, model.embedding, head, model.frozen, classes, size, channels, mean, std
+    )
+
+
+def positive_class(cfg: Config, classes: tuple[str, ...]) -> int:
+    name = cfg.eval.positive_class
+    if name is None:
+        return 1
+    if len(classes) != 2 or name not in classes:
+        raise FedQuadError(
+            f"eval.positive_class={name} must be one of two classes, and they are {some(classes)}"
+        )
+    return classes.index(name)

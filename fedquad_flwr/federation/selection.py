@@ -1,0 +1,56 @@
+"""Which clients train in a round, and how the work is shared out."""
+
+import heapq
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.seeds import generator
+
+MOST_THREADS = 8  # one small network gains little from more
+
+
+def share_of(fraction: float, count: int) -> Fraction:
+    """Exactly, by the decimal that the user wrote: 0.07 of 100 is 7."""
+    return Fraction(repr(fraction)) * count
+
+
+def clients_per_round(participation: float, clients: int) -> int:
+    """The nearest whole number, and at least one."""
+    return max(1, math.floor(share_of(participation, clients) + Fraction(1, 2)))
+
+
+def select(cfg: Config, sizes: np.ndarray, round_: int) -> list[int]:
+    """A uniform draw, without replacement, from the clients that have images."""
+    eligible = np.flatnonzero(sizes)
+    count = min(clients_per_round(cfg.participation, len(sizes)), len(eligible))
+    drawn = generator(cfg.seed, "selection", round_).choice(eligible, count, replace=False)
+    return sorted(drawn.tolist())
+
+
+def drop_out(cfg: Config, selected: list[int], round_: int) -> list[int]:
+    chance = generator(cfg.seed, "dropout", round_).random(len(selected))
+    return np.compress(chance < cfg.faults.dropout, selected).tolist()
+
+
+def balanced_groups(clients: list[int], sizes: np.ndarray, count: int) -> list[list[int]]:
+    """At most `count` groups of about equal work, each with its largest client first."""
+    groups: list[list[int]] = [[] for _ in range(min(count, len(clients)))]
+    loads = [(0, number) for number in range(len(groups))]
+    for client in sorted(clients, key=lambda client: -sizes[client]):
+        load, number = loads[0]
+        groups[number].append(client)
+        heapq.heapreplace(loads, (load + int(sizes[client]), number))
+    return groups
+
+
+def threads_per_client(cfg: Config, sizes: np.ndarray, cores: int) -> int:
+    """One thread a client is the most efficient, until a round waits for its largest client.
+
+    So a client gets the share of the cores that the largest has of a typical round's images.
+    """
+    rounds = (sizes[select(cfg, sizes, round_)] for round_ in range(1, 21))
+    largest = np.mean([each.max() / each.sum() for each in rounds])
+    return min(max(1, int(cores * largest + 0.25)), MOST_THREADS)

@@ -1,0 +1,166 @@
+"""Virtual clients: one data set, split by the server and scored by it."""
+
+import copy
+import hashlib
+import json
+import math
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.data.partition import Split
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.score import Scores, score
+from fedquad_flwr.federation.messages import Link, Task
+from fedquad_flwr.federation.population import Evaluation, Population, model_spec, positive_class
+from fedquad_flwr.federation.selection import balanced_groups, threads_per_client
+from fedquad_flwr.federation.worker import TRAINING_CODE
+from fedquad_flwr.files import write_atomically
+from fedquad_flwr.fingerprint import fingerprint
+from fedquad_flwr.hardware import cores
+from fedquad_flwr.tensors import Tensors
+from fedquad_flwr.training.device import choose_device, choose_precision
+
+MESSAGE_BYTES = 64 << 20  # each client of a group may bring a model's worth of state
+
+
+class VirtualClients(Population):
+    def __init__(
+        self, cfg: Config, split: Split, link: Link, record: dict[str, Any] | None = None
+    ) -> None:
+        self.cfg, self.split, self.link = copy.deepcopy(cfg), split, link
+        self.dataset: Dataset = split.dataset
+        self.sizes, self.timeout = split.sizes, cfg.faults.round_timeout
+        _, size, _, channels = self.dataset.train.pixels.shape
+        self.spec = model_spec(cfg, self.dataset.classes, size, channels, self.dataset.moments)
+        self._positive = positive_class(cfg, self.spec.classes)
+        if not len(self.dataset.test):
+            raise FedQuadError("the data has no test images: raise data.test_fraction")
+        if record not in (None, self.record()):
+            raise FedQuadError("the images or their split have changed since this run began")
+        # The server of a cluster may have other hardware than its workers.
+        device = "cpu" if cfg.runtime.device == "cpu" else choose_device("auto")
+        bf16 = choose_precision(cfg.runtime.precision, device) == "bf16"
+        self.replica = self.initial_replica(self.spec, device, bf16)
+        self._messages = 1
+        self.cfg.clients = len(self.sizes)
+        self.cfg.runtime.threads = cfg.runtime.threads or threads_per_client(
+            cfg, self.sizes, cores()
+        )
+
+    def greet(self) -> None:
+        """Have the workers find the data, and settle the device and the precision."""
+        runtime, details = self.cfg.runtime, {"folder": str(self.dataset.folder)}
+        tasks = [Task("hello", self.cfg, details=details) for _ in range(self.link.workers())]
+        replies = [reply for _, reply in self.link.exchange(tasks, self.cfg.faults.connect_timeout)]
+        for reply in replies:
+            if reply.error:
+                raise FedQuadError(reply.error)
+            if reply.details["code"] != fingerprint(*TRAINING_CODE):
+                raise FedQuadError("a worker runs other FedQuad code than the server does")
+        runtime.device = min(reply.details["device"] for reply in replies)
+        runtime.precision = max(reply.details["precision"] for reply in replies)
+        # Clients with many threads need more cores than their worker's own.
+        room = sum(reply.details["cores"] for reply in replies) // (runtime.threads or 1)
+        workers = len(replies) if runtime.device == "cuda" else min(len(replies), room)
+        self._messages = max(len(self.link.nodes()), workers)
+
+    def groups(self, clients: list[int], model_bytes: int) -> list[list[int]]:
+        enough = math.ceil(len(clients) / max(1, MESSAGE_BYTES // model_bytes))
+        return balanced_groups(clients, self.sizes, max(self._messages, enough))
+
+    def address(self, task: Task) -> Task:
+        task.details["folder"] = str(self.dataset.folder)
+        for client in task.clients:
+            task.tensors[f"index/{client}"] = torch.tensor(self.split.clients[client])
+        return task
+
+    def evaluate(self, weights: Tensors, final: bool, previous: Tensor | None) -> Evaluation:
+        scores = self._score(weights, self.split.train, full=final or self.cfg.eval.full)
+        summary = scores.summary(previous)
+        if not self.spec.head:
+            summary["centres_accuracy"] = _shipped_accuracy(scores)
+        if self.split.by_site:
+            summary["sites"] = {
+                name: {
+                    "train_images": int(self.sizes[site]),
+                    "test_images": int(self._tested_at(site).sum()),
+                    "accuracy": _shipped_accuracy(scores, self._tested_at(site)),
+                }
+                for site, name in enumerate(self.dataset.sites)
+            }
+        analysis = scores.analysis() | {"split": self.split.counts}
+        return Evaluation(summary, analysis, scores.test_centres, scores.train_centres)
+
+    def validate(self, weights: Tensors) -> float:
+        held_out = {"test": self.dataset.train, "test_index": self.split.validation}
+        return _shipped_accuracy(self._score(weights, self.split.train, **held_out)) or 0.0
+
+    def score_alone(self, client: int, weights: Tensors) -> dict[str, float | None]:
+        scores = self._score(weights, self.split.clients[client])
+        own = _shipped_accuracy(scores, self._tested_at(client)) if self.split.by_site else None
+        return {"own": own, "all": _shipped_accuracy(scores)}
+
+    def untrained(self) -> dict[str, Any]:
+        """It is the same for every method, so it is kept in the cache."""
+        spec, device, bf16 = replace(self.spec, head=True), self.replica.device, self._bf16
+        code = fingerprint("models", "evaluation")
+        key = hashlib.sha256(repr((spec, self.cfg.seed, device, bf16, code)).encode())
+        key.update(self.split.train.tobytes())
+        path = self.dataset.folder / f"untrained-{key.hexdigest()[:32]}.json"
+        if path.exists():
+            floor = json.loads(path.read_bytes())
+        else:
+            network = self.initial_replica(spec, device.type, bf16).network
+            floor = score(network, self.dataset, self.split.train, full=True).summary()
+            with suppress(OSError):  # a shared cache may be read-only
+                write_atomically(path, json.dumps(floor))
+        if not self.spec.head:
+            floor["accuracy"]["head"] = floor["balanced_accuracy"]["head"] = None
+        return {k: floor[k] for k in ("accuracy", "balanced_accuracy", "separation", "embedding")}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "mode": "simulation",
+            "test_images": len(self.dataset.test),
+            "device": self.cfg.runtime.device,
+            "precision": self.cfg.runtime.precision,
+            "min_class_count": self.cfg.privacy.min_class_count,
+        }
+
+    def record(self) -> dict[str, Any]:
+        split = hashlib.sha256(self.split.owners.tobytes()).hexdigest()
+        return {"data": self.dataset.folder.name, "split": split}
+
+    def key(self, client: int) -> str:
+        return self.dataset.sites[client] if self.split.by_site else super().key(client)
+
+    @property
+    def _bf16(self) -> bool:
+        return self.replica.network.bf16
+
+    def _score(self, weights: Tensors, train: np.ndarray, full: bool = False, **on: Any) -> Scores:
+        """A model without a head can be scored only by way of the training images."""
+        self.replica.load(weights)
+        network, full = self.replica.network, full or not self.spec.head
+        return score(network, self.dataset, train, full=full, positive=self._positive, **on)
+
+    def _tested_at(self, site: int) -> Tensor:
+        return torch.as_tensor(np.asarray(self.dataset.test.sites) == site).expand(
+            len(self.dataset.test)
+        )
+
+
+def _shipped_accuracy(scores: Scores, chosen: Tensor | None = None) -> float | None:
+    """By the classifier that `fedquad predict` uses: the head, or else the class centres."""
+    right = (
+        scores.predictions["head" if "head" in scores.predictions else "centres"] == scores.labels
+    )
+    right = right if chosen is None else right[chosen]
+    return 100 * int(right.sum()) / len(right) if len(right) else None

@@ -1,0 +1,1 @@
+"""The Strategy, the two apps and their launch: all that imports Flower or Ray."""

@@ -1,0 +1,65 @@
+"""The ServerApp of `flwr run`: one run, from the override string in its run config."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedquad_flwr.config.compose import anchor_paths, compose, split_overrides
+from fedquad_flwr.config.schema import Config, Job
+from fedquad_flwr.errors import FedQuadError, one_line
+from fedquad_flwr.flower.logs import log_through_flower
+from fedquad_flwr.flower.prompt import prompt_directory
+from fedquad_flwr.flower.session import conduct
+from fedquad_flwr.runs.jobs import is_finished, place_run
+
+if TYPE_CHECKING:
+    from fedquad_flwr.flower.engine import Engine
+
+log = logging.getLogger(__name__)
+
+
+def build_server_app() -> ServerApp:
+    app = ServerApp()
+    app.main()(_main)
+    return app
+
+
+def _main(grid: Grid, context: Context) -> None:
+    log_through_flower()
+    engine = _engine(grid)
+    try:
+        cfg = _settle(str(context.run_config.get("overrides", "")), grid, engine is not None)
+        if is_finished(cfg):
+            line = f"finished already. Results are in {cfg.output}"
+        else:
+            [line] = conduct([cfg], grid, engine)
+    except (FedQuadError, OSError) as error:
+        line = f"failed: {one_line(error)}"
+    close_with(f"FedQuad {line}", failed=line.startswith("failed"))
+
+
+def close_with(line: str, failed: bool) -> None:
+    log.info("%s", line)
+    if failed:
+        raise FedQuadError(line) from None
+
+
+def _engine(grid: Grid) -> "Engine | None":
+    if type(grid).__name__ != "InMemoryGrid":
+        return None
+    from fedquad_flwr.flower import engine
+
+    return engine.current
+
+
+def _settle(line: str, grid: Grid, simulated: bool) -> Config:
+    """In a deployment, relative paths start at the SuperLink's directory."""
+    folder: Path | None = Path.cwd()
+    if simulated and grid.run.pending_at:
+        folder = prompt_directory(grid.run.pending_at, line)
+    overrides = split_overrides(line)
+    cfg = anchor_paths(compose(overrides, relative=True), folder)
+    return place_run(Job(cfg, overrides), (folder or Path.home() / "fedquad") / "outputs")

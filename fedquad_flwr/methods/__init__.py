@@ -1,0 +1,29 @@
+"""The parts that a file under conf/method/ puts together."""
+
+from fedquad_flwr.methods.drift import ControlVariates, ModelContrast, Proximal
+from fedquad_flwr.methods.prototypes import Prototypes
+from fedquad_flwr.methods.term import Step, Term, Visit
+from fedquad_flwr.methods.terms import (
+    CrossEntropy,
+    FedQuad,
+    Quadruplet,
+    Relaxation,
+    SupCon,
+    Triplet,
+)
+
+__all__ = [
+    "ControlVariates",
+    "CrossEntropy",
+    "FedQuad",
+    "ModelContrast",
+    "Prototypes",
+    "Proximal",
+    "Quadruplet",
+    "Relaxation",
+    "Step",
+    "SupCon",
+    "Term",
+    "Triplet",
+    "Visit",
+]

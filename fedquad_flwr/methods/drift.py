@@ -1,0 +1,66 @@
+"""Terms that keep a client's model from drifting away from the global one."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedquad_flwr.methods.term import Step, Term, Visit
+from fedquad_flwr.objectives.losses import model_contrast
+from fedquad_flwr.tensors import Tensors, nest, under
+
+
+class Proximal(Term):
+    """FedProx: weight / 2 times the squared distance to the global parameters, by its gradient."""
+
+    def begin(self, visit: Visit) -> None:
+        self.anchor = visit.received["parameters"]
+
+    def correct(self, gradient: Tensor, parameters: Tensor) -> None:
+        gradient.add_(parameters - self.anchor, alpha=self.weight)
+
+
+@dataclass
+class ModelContrast(Term):
+    """MOON: toward the global model's embedding, away from the client's previous model's."""
+
+    temperature: float
+
+    def begin(self, visit: Visit) -> None:
+        previous = under("previous", visit.state)
+        self.models = [visit.frozen(visit.received), visit.frozen(previous)] if previous else []
+
+    def loss(self, step: Step) -> Tensor | float:
+        if not self.models:
+            return 0.0
+        toward, away = (model(step) for model in self.models)
+        return model_contrast(step.embeddings, toward, away, self.temperature)
+
+    def end(self, visit: Visit) -> None:
+        visit.state.update(nest("previous", visit.weights()))
+
+
+class ControlVariates(Term):
+    """SCAFFOLD: add the server's control variate to each gradient and take away the client's.
+
+    A client's new variate is its mean raw gradient. Under plain SGD that is the paper's option
+    II, and unlike that formula it holds for any optimiser.
+    """
+
+    def begin(self, visit: Visit) -> None:
+        self.total = torch.zeros_like(visit.received["parameters"])
+        self.steps = 0
+        self.own = visit.state.get("control", self.total.clone())
+        self.correction = visit.shared.get("control", self.total) - self.own
+
+    def correct(self, gradient: Tensor, parameters: Tensor) -> None:
+        self.total += gradient
+        self.steps += 1
+        gradient.add_(self.correction, alpha=self.weight)
+
+    def end(self, visit: Visit) -> None:
+        visit.state["control"] = self.total / self.steps
+        visit.report("control", visit.state["control"] - self.own)
+
+    def merge(self, shared: Tensors, reported: Tensors, share: float) -> None:
+        shared["control"] = shared.get("control", 0) + share * reported["control"]

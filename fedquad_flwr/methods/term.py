@@ -1,0 +1,79 @@
+"""What a term of the local objective is, and what it can see."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from torch import Tensor
+
+from fedquad_flwr.objectives import Quadruplets
+from fedquad_flwr.tensors import Tensors
+
+
+@dataclass
+class Step:
+    """One batch, after its forward pass."""
+
+    pixels: Tensor  # uint8, augmented
+    positions: Tensor  # among the client's images
+    labels: Tensor
+    embeddings: Tensor
+    logits: Tensor  # empty unless a term sets `needs_head`
+    quadruplets: Quadruplets  # None unless a term sets `partners`
+
+
+class Visit(Protocol):
+    """One client's training in one round. Tensors are on the training device."""
+
+    round: int  # from 1
+    rounds: int
+    classes: int
+    labels: Tensor  # of all the client's images
+    received: Tensors  # the global model: the vectors `parameters`, `buffers` and `counters`
+    shared: Tensors  # the server's state, as `Term.merge` left it
+    state: Tensors  # the client's own; what is in it at the end comes back on its next visit
+
+    def weights(self) -> Tensors:
+        """A copy of the local model as it is now."""
+
+    def embeddings(self) -> Tensor:
+        """The local model's embeddings of all the client's images, in evaluation mode."""
+
+    def frozen(self, weights: Tensors) -> Callable[[Step], Tensor]:
+        """A function that gives another model's embeddings of a step's images."""
+
+    def report(self, name: str, value: Tensor) -> None:
+        """Have the server average `value` over the clients, weighted by image count."""
+
+    def report_by_class(self, name: str, values: Tensor) -> None:
+        """Have the server average a row for each image over each class's images."""
+
+
+@dataclass(kw_only=True)
+class Term:
+    """A part of the objective. Its fields are its settings; it is built anew for each visit."""
+
+    weight: float = 1.0
+
+    needs_head: ClassVar[bool] = False
+    partners: ClassVar[int] = 0  # images beside the anchor: 2 for triplets, 3 for quadruplets
+
+    def begin(self, visit: Visit) -> None:
+        """Before the first step."""
+
+    def loss(self, step: Step) -> Tensor | float:
+        """The loop multiplies this by `weight`."""
+        return 0.0
+
+    def correct(self, gradient: Tensor, parameters: Tensor) -> None:
+        """Change the flat gradient in place, before the optimiser sees it."""
+
+    def end(self, visit: Visit) -> None:
+        """After the last step."""
+
+    def merge(self, shared: Tensors, reported: Tensors, share: float) -> None:
+        """On the server: update `shared` from the round's averages.
+
+        `share` is the fraction of all training images that took part. In an average by class,
+        a class that nobody reported has a row of NaN.
+        """

@@ -1,0 +1,62 @@
+"""Which images make a batch, and which make a quadruplet."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Partners(NamedTuple):
+    """For each anchor, positions in the pool. A partner that doesn't exist is the anchor."""
+
+    index: np.ndarray  # (3, anchors): the positive and the two negatives
+    valid: np.ndarray  # (2, anchors): has a positive and a first negative; has a second too
+
+
+class Pool:
+    """Images to draw partners from: a batch, or all that a client holds."""
+
+    def __init__(self, labels: np.ndarray) -> None:
+        _, self.kind, self.sizes = np.unique(labels, return_inverse=True, return_counts=True)
+        self.members = np.argsort(self.kind, kind="stable")
+        self.starts = self.sizes.cumsum() - self.sizes
+        self.rank = np.argsort(self.members) - self.starts[self.kind]  # within its class
+
+    def draw(self, anchors: np.ndarray, rng: np.random.Generator) -> Partners:
+        """Another image of the anchor's class, and one each from two further classes.
+
+        The classes are uniform over those in the pool, and the images uniform in their class.
+        """
+        classes, own = len(self.sizes), self.kind[anchors]
+        chance = rng.random((5, len(anchors)))
+        # Counting on from the anchor's class, round the circle, never lands on it.
+        first = 1 + (chance[0] * (classes - 1)).astype(int)
+        second = 1 + (chance[1] * (classes - 2)).astype(int)
+        second += second >= first
+        kinds = np.stack([own, own + first, own + second]) % classes
+        sizes = self.sizes[kinds]
+        ranks = (chance[2:] * sizes).astype(int)
+        ranks[0] = (self.rank[anchors] + 1 + (chance[2] * (sizes[0] - 1)).astype(int)) % sizes[0]
+        index = self.members[self.starts[kinds] + ranks]
+        has_negative = np.array([[classes > 1], [classes > 2]])
+        index[1:] = np.where(has_negative, index[1:], anchors)
+        return Partners(index, has_negative & (sizes[0] > 1))
+
+
+def epoch_batches(
+    labels: np.ndarray, batch_size: int, pairs: bool, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Every position once. A last batch of one joins the batch before it."""
+    order = rng.permutation(len(labels))
+    if pairs and len(order) > batch_size:
+        order = _in_pairs(order, labels, rng)
+    return np.split(order, range(batch_size, len(order) - 1, batch_size))
+
+
+def _in_pairs(order: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Shuffled pairs of one class each. The odd images of the classes pair with each other."""
+    pool = Pool(labels[order])
+    odd = (pool.rank == pool.sizes[pool.kind] - 1) & (pool.rank % 2 == 0)
+    paired = order[np.concatenate([pool.members[~odd[pool.members]], np.flatnonzero(odd)])]
+    even = len(paired) - len(paired) % 2
+    pairs = paired[:even].reshape(-1, 2)
+    return np.concatenate([pairs[rng.permutation(len(pairs))].ravel(), paired[even:]])

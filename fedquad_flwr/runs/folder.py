@@ -1,0 +1,108 @@
+"""A run's folder: its settings, its line for each round, and its summary."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from fedquad_flwr.config.checks import check
+from fedquad_flwr.config.schema import Config, from_dict
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.files import write_atomically
+from fedquad_flwr.runs import FORMAT
+
+CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+MODEL, CHECKPOINT, ANALYSIS = "model.safetensors", "checkpoint.safetensors", "analysis.npz"
+_OURS = (CONFIG, METRICS, SUMMARY, MODEL, CHECKPOINT, ANALYSIS, "report.html", "clients")
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """No two processes write to one run. The lock goes with the process that holds it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise FedQuadError(f"{self.path} holds a run that is still going") from None
+        with lock:
+            yield
+
+    def check_free(self) -> None:
+        """A run that failed before its first round has nothing to lose, and may be replaced."""
+        present = {name for name in _OURS if (self.path / name).exists()}
+        failed_at_once = present == {CONFIG, SUMMARY} and self.summary().get("status") == "failed"
+        if present and not failed_at_once:
+            raise FedQuadError(
+                f"output={self.path} already holds a run: choose another folder, or go on with "
+                "that one by `fedquad resume`"
+            )
+
+    def config(self) -> Config:
+        if self.summary().get("format", FORMAT) > FORMAT:
+            raise FedQuadError(f"{self.path} was written by a newer FedQuad: upgrade to open it")
+        try:
+            cfg = from_dict(Config, yaml.safe_load((self.path / CONFIG).read_bytes()))
+        except FileNotFoundError:
+            raise FedQuadError(f"{self.path} is not a run: it has no {CONFIG}") from None
+        except (yaml.YAMLError, TypeError, AttributeError) as error:
+            raise FedQuadError(f"{self.path / CONFIG} is not a run's configuration") from error
+        check(cfg)
+        return cfg
+
+    def write_config(self, cfg: Config) -> None:
+        values = asdict(cfg) | {"resume": None}
+        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / CONFIG, text)
+
+    def summary(self) -> dict[str, Any]:
+        """Empty where there is none that can be read."""
+        try:
+            return dict(json.loads((self.path / SUMMARY).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        text = json.dumps({"format": FORMAT} | summary, indent=2, ensure_ascii=False)
+        write_atomically(self.path / SUMMARY, text + "\n")
+
+    def append_round(self, line: dict[str, Any]) -> None:
+        with (self.path / METRICS).open("a") as file:
+            file.write(json.dumps(line) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def keep_rounds(self, rounds: int) -> list[dict[str, Any]]:
+        """Cut off what a killed run wrote after its last checkpoint, and return the rest."""
+        for partial in self.path.glob(".*.partial"):
+            partial.unlink()
+        with (self.path / METRICS).open("a+b") as file:
+            file.seek(0)
+            kept = file.readlines()[:rounds]
+            file.truncate(sum(map(len, kept)))
+        return [json.loads(line) for line in kept]
+
+
+def new_folder(parent: Path, name: str) -> Path:
+    """Make a folder that no other run has, even one that starts in the same second."""
+    stem = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{name}"
+    parent.mkdir(parents=True, exist_ok=True)
+    for attempt in count(1):
+        path = parent / (stem if attempt == 1 else f"{stem}_{attempt}")
+        try:
+            path.mkdir()
+            break
+        except FileExistsError:
+            continue
+    return path

@@ -1,0 +1,59 @@
+"""A line for each round. Plain lines read as well in Flower's log stream as in a terminal."""
+
+import logging
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    def __init__(self, label: str, rounds: int, board: Path | None, done: int) -> None:
+        self.label, self.rounds = label, rounds
+        self._marks = [time.perf_counter()]
+        self._board = None
+        if board:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(board, purge_step=done + 1)
+
+    def show(self, line: dict[str, Any]) -> None:
+        self._marks = [*self._marks[-10:], time.perf_counter()]
+        pace = (self._marks[-1] - self._marks[0]) / (len(self._marks) - 1)
+        parts = [
+            f"round {line['round']:>{len(str(self.rounds))}}/{self.rounds}",
+            f"{len(line['clients'])} clients",
+            "no loss" if line["loss"] is None else f"loss {line['loss']:.3f}",
+            f"{line['train_seconds']:.2f} s",
+            f"{timedelta(seconds=round(pace * (self.rounds - line['round'])))} left",
+        ]
+        log.info("%s%s", self.label, "  ".join([*parts, scores_in_words(line)]).rstrip())
+        if self._board:
+            for name, value in _scalars(line):
+                self._board.add_scalar(name, value, line["round"])
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+
+def scores_in_words(scores: dict[str, Any]) -> str:
+    percents = scores.get("accuracy", {}) | {
+        "centres": scores.get("centres_accuracy"),
+        "validation": scores.get("validation"),
+    }
+    words = [f"{name} {value:.1f}%" for name, value in percents.items() if value is not None]
+    if scores.get("separation"):
+        words.append(f"inter/intra {scores['separation']:.2f}")
+    return ", ".join(words)
+
+
+def _scalars(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _scalars(value, f"{prefix}{name}/")
+        elif isinstance(value, float):
+            yield prefix + name, value

@@ -1,0 +1,1 @@
+"""The local loop, and how it runs on each device."""

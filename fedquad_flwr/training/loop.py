@@ -1,0 +1,79 @@
+"""The local loop. Every method trains through it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedquad_flwr.methods import Step
+from fedquad_flwr.methods.build import build_terms
+from fedquad_flwr.objectives.quadruplets import Quadruplets, gather_quadruplets
+from fedquad_flwr.objectives.sampling import Pool, epoch_batches
+from fedquad_flwr.tensors import nest, under
+from fedquad_flwr.training.optimizer import Optimizer
+from fedquad_flwr.training.visit import ClientVisit
+
+
+def train(visit: ClientVisit) -> None:
+    """Train the visit's replica on the client's images, and report the mean loss."""
+    local, replica = visit.cfg.local, visit.replica
+    terms = build_terms(visit.cfg.method)
+    partners = max(term.partners for term in terms)
+    optimizer = Optimizer(local, replica.parameters, under("optimizer", visit.state))
+    for term in terms:
+        term.begin(visit)
+    loss_sum, full_quadruplets = replica.parameters.new_zeros(2)
+    for step in _steps(visit, partners):
+        loss: Any = sum(term.weight * term.loss(step) for term in terms)
+        replica.differentiate(loss)
+        for term in terms:
+            term.correct(replica.gradient, replica.parameters)
+        optimizer.step(replica.gradient, local.lr)
+        loss_sum.add_(loss.detach(), alpha=len(step.labels))
+        if partners:
+            full_quadruplets += step.quadruplets.has_negative2.sum()
+    for term in terms:
+        term.end(visit)
+    if local.keep_optimizer:
+        visit.state.update(nest("optimizer", optimizer.state))
+    anchors = local.epochs * len(visit.index)
+    visit.report("loss", loss_sum / anchors)
+    if partners:
+        visit.report("quadruplet_share", full_quadruplets / anchors)
+
+
+def _steps(visit: ClientVisit, partners: int) -> Iterator[Step]:
+    """The forward passes of every batch of every epoch."""
+    local, method, network = visit.cfg.local, visit.cfg.method, visit.replica.network
+    offline = partners > 0 and method["sampler"] == "offline"
+    _set_momentum(network.train(), visit.cfg.model.bn_momentum, 1 + partners * offline)
+    # Batches have a stream of their own, so that every method sees the same ones.
+    batch_rng, partner_rng = visit.rng("batches"), visit.rng("partners")
+    pool, upload = Pool(visit.host_labels) if offline else None, visit.store.upload
+    for _ in range(local.epochs):
+        pairs = local.batching == "pairs"
+        for batch in epoch_batches(visit.host_labels, local.batch_size, pairs, batch_rng):
+            pixels, z = visit.forward(batch)
+            positions = upload(batch)
+            labels = visit.labels[positions]
+            quadruplets: Any = None
+            if pool:
+                index, valid = pool.draw(batch, partner_rng)
+                positive, *negatives = (visit.forward(role)[1] for role in index[:partners])
+                quadruplets = Quadruplets(z, positive, negatives[0], negatives[-1], *upload(valid))
+            elif partners:
+                drawn = Pool(visit.host_labels[batch]).draw(np.arange(len(batch)), partner_rng)
+                quadruplets = gather_quadruplets(
+                    z, labels, upload(drawn.index), upload(drawn.valid), method["mining"]
+                )
+            logits = torch.empty(0) if network.head is None else network.head(z)
+            yield Step(pixels, positions, labels, z, logits, quadruplets)
+
+
+def _set_momentum(network: nn.Module, per_step: float, passes: int) -> None:
+    """Keep BatchNorm's running statistics equally fresh, however many passes a step makes."""
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1 - (1 - per_step) ** (1 / passes)
