@@ -81,8 +81,8 @@ def panels(
         left, bottom = column * step_x + margins[0], (rows - 1 - row) * step_y + margins[1]
         axes = figure.add_axes((left / width, bottom / height, size[0] / width, size[1] / height))
         # Ticks take most of a panel's time, so there are few.
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5], min_n_ticks=1))
-        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5]))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5], min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5]))
         all_axes.append(axes)
     return figure, all_axes
 

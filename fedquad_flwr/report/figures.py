@@ -24,16 +24,20 @@ class Figures:
         self.approaches = arrange(study.groups, study.approach_keys)
         self.index = {group: n for n, groups in enumerate(self.approaches) for group in groups}
         self.scenarios = arrange(study.groups, study.scenario_keys)
+        self.featured = max(reversed(self.scenarios), key=len)  # of the fullest, the most skewed
 
     def learning_curves(self) -> Iterator[Plot]:
         shown = self.scenarios[:MOST_PANELS]
         for key, name in PROTOCOLS.items():
             if not any(len(g.curve("accuracy", key)) > 1 for groups in shown for g in groups):
                 continue
-            figure, all_axes = panels(len(shown))
+            figure, all_axes = panels(len(shown), size=(2.75, 1.9) if shown[1:] else (4.2, 2.6))
             for axes, groups in zip(all_axes, shown, strict=True):
                 self._curves(axes, groups, "accuracy", key)
                 draw.describe(axes, self.study.scenario(groups[0]), "round", "accuracy (%)")
+            limits = [axes.get_ylim() for axes in all_axes if axes.lines]
+            for axes in all_axes:
+                axes.set_ylim(np.min(limits), np.max(limits))
             add_legend(figure)
             caption = SPREAD + _part(len(shown), len(self.scenarios))
             yield Plot(f"learning-{key}", f"Learning curves, by {name}", caption, figure)
@@ -78,7 +82,7 @@ class Figures:
         yield Plot("inter-intra", "Inter-class and intra-class distance", caption, figure)
 
     def geometry_curves(self) -> Iterator[Plot]:
-        groups = self.scenarios[-1]
+        groups = self.featured
         for source, title in (
             ("embedding", "The global model's embeddings over the rounds"),
             ("local_embedding", "Local models' embeddings just before aggregation"),
@@ -93,7 +97,7 @@ class Figures:
                 yield Plot(f"{source.replace('_', '-')}-rounds", title, caption, figure)
 
     def embedding_pictures(self) -> Iterator[Plot]:
-        groups = self.scenarios[-1]
+        groups = self.featured
         runs = [(self.study.approach(group), group.runs[0]) for group in groups[:MOST_PANELS]]
         which = f"The first seed of {self.study.scenario(groups[0])}."
         which += _part(len(runs), len(groups))

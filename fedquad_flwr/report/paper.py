@@ -89,9 +89,11 @@ def paper_tables(study: Study, whole: bool) -> Iterator[Table]:
         shown = [cell for cell in (ours if whole else matched) if cell.table == number]
         keys = ["data.name", "clients", "partition.alpha"]
         keys += {5: ["participation"], 6: ["method.beta", "method.m1", "method.m2"]}.get(number, [])
+        shared = [key for key in keys if len({cell.settings.get(key) for cell in shown}) == 1]
+        keys = [key for key in keys if key not in shared]
         rows = []
         for cell in shown:
-            start = [cell.settings["method.name"], label(cell.settings, keys)]
+            start = [cell.settings["method.name"], label(cell.settings, keys) or "as above"]
             for group in ours[cell]:
                 scores = [group.cell("accuracy", protocol) for protocol in PROTOCOLS]
                 rows.append([*start, _choices(study, cell, group), cell.published, *scores])
@@ -99,7 +101,8 @@ def paper_tables(study: Study, whole: bool) -> Iterator[Table]:
                 rows.append([*start, "", cell.published, *["not run"] * len(PROTOCOLS)])
         header = ["method", "setting", "our choices", "paper", *PROTOCOLS.values()]
         note = NOTE + NOTES.get(number, "")
-        yield Table(f"Beside the paper's Table {number} (%)", header, rows, note, labels=3)
+        title = f"Beside the paper's Table {number} (%), {label(shown[0].settings, shared)}"
+        yield Table(title.removesuffix(", "), header, rows, note, labels=3)
 
 
 def _choices(study: Study, cell: Cell, group: Group) -> str:

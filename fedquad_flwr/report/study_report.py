@@ -29,18 +29,17 @@ class StudyReport:
             *tables.site_tables(study),
         ]
         self.paper = list(paper_tables(study, whole_paper))
-        self.embedding = list(tables.measure_tables(study, tables.EMBEDDING))
-        self.balanced = list(tables.measure_tables(study, tables.BALANCED))
+        self.ratio = list(tables.measure_tables(study, tables.EMBEDDING[:1]))
+        self.more = list(tables.measure_tables(study, tables.BALANCED + tables.EMBEDDING[1:]))
         self.cautions = [*tables.following_table(study), *tables.left_out_table(study)]
 
     def headline_tables(self) -> list[Table]:
         """What the terminal shows."""
-        ratio = tables.measure_tables(self.study, tables.EMBEDDING[:1])
-        return [*self.accuracy, *ratio, *self.paper, *self.cautions]
+        return [*self.accuracy, *self.ratio, *self.paper, *self.cautions]
 
     def write(self, folder: Path) -> None:
         study = self.study
-        every = self.accuracy + self.paper + self.balanced + self.embedding + self.cautions
+        every = self.accuracy + self.paper + self.ratio + self.more + self.cautions
         spreadsheet = io.StringIO()
         write_rows(spreadsheet, tables.csv_rows(study))
         files: dict[str, bytes | str] = {
@@ -68,9 +67,9 @@ class StudyReport:
         sections = [
             Section("Accuracy", self.accuracy, accuracy),
             Section("The paper", self.paper),
-            Section("Embeddings", self.embedding, [*geometry, *figures.embedding_pictures()]),
+            Section("Embeddings", self.ratio, [*geometry, *figures.embedding_pictures()]),
             Section("Clients", plots=list(figures.client_pictures())),
-            Section("Balanced accuracy", self.balanced, folded=True),
+            Section("Balanced accuracy, distances and rank", self.more, folded=True),
             Section("Runs", self.cautions, links=list(self._links(folder))),
         ]
         shared = label(study.groups[0].settings, (k for k in HEADLINE if k not in study.swept))
