@@ -2,9 +2,27 @@
 
 import logging
 
+from fedquad_flwr.errors import FedQuadError
+
 
 def log_through_flower() -> None:
     log = logging.getLogger("fedquad_flwr")
     log.handlers = list(logging.getLogger("flwr").handlers)
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+def close_with(line: str) -> None:
+    """Log the stream's last line. A failure is raised too, so that `flwr list` shows it."""
+    logging.getLogger(__name__).info("FedQuad %s", line)
+    logging.getLogger("flwr").addFilter(_says_more)
+    if line.startswith("failed"):
+        raise FedQuadError(line)
+
+
+def _says_more(record: logging.LogRecord) -> bool:
+    """Flower would follow our line with its traceback and "an unhandled exception occurred"."""
+    if record.exc_info and isinstance(record.exc_info[1], FedQuadError):
+        return False
+    text = record.getMessage().strip()
+    return bool(text) and not text.startswith("Exit Code")

@@ -1,6 +1,5 @@
 """The ServerApp of `flwr run`: one run, from the override string in its run config."""
 
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,15 +9,13 @@ from flwr.serverapp import Grid, ServerApp
 from fedquad_flwr.config.compose import anchor_paths, compose, split_overrides
 from fedquad_flwr.config.schema import Config, Job
 from fedquad_flwr.errors import FedQuadError, one_line
-from fedquad_flwr.flower.logs import log_through_flower
+from fedquad_flwr.flower.logs import close_with, log_through_flower
 from fedquad_flwr.flower.prompt import prompt_directory
 from fedquad_flwr.flower.session import conduct
 from fedquad_flwr.runs.jobs import is_finished, place_run
 
 if TYPE_CHECKING:
     from fedquad_flwr.flower.engine import Engine
-
-log = logging.getLogger(__name__)
 
 
 def build_server_app() -> ServerApp:
@@ -38,13 +35,7 @@ def _main(grid: Grid, context: Context) -> None:
             [line] = conduct([cfg], grid, engine)
     except (FedQuadError, OSError) as error:
         line = f"failed: {one_line(error)}"
-    close_with(f"FedQuad {line}", failed=line.startswith("failed"))
-
-
-def close_with(line: str, failed: bool) -> None:
-    log.info("%s", line)
-    if failed:
-        raise FedQuadError(line) from None
+    close_with(line)
 
 
 def _engine(grid: Grid) -> "Engine | None":
