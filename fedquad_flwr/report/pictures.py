@@ -10,6 +10,7 @@ from fedquad_flwr.report.runs import Run
 from fedquad_flwr.report.study import PROTOCOLS
 
 Titled = Sequence[tuple[str, Run]]
+CLASSIFIERS = PROTOCOLS | {"centres": "nearest class centre"}
 SQUARE = (2.45, 2.45)
 ROOM_FOR_NAMES = (1.0, 0.95)
 
@@ -29,14 +30,14 @@ def embedding_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
 def confusion_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
     """By the first protocol that all the runs have."""
     runs = [(t, run) for t, run in runs if any(key.startswith("confusion") for key in run.analysis)]
-    shared = [key for key in PROTOCOLS if all(f"confusion_{key}" in r.analysis for _, r in runs)]
+    shared = [key for key in CLASSIFIERS if all(f"confusion_{key}" in r.analysis for _, r in runs)]
     if runs and shared:
         figure, all_axes = panels(len(runs), size=SQUARE, margins=ROOM_FOR_NAMES)
         for axes, (title, run) in zip(all_axes, runs, strict=True):
             draw.confusion(axes, run.analysis[f"confusion_{shared[0]}"], run.classes)
             draw.describe(axes, title)
         caption = f"Rows are true classes, columns predicted; darkest is all of a row. {which}"
-        yield Plot("confusion", f"Confusion of the {PROTOCOLS[shared[0]]}", caption, figure)
+        yield Plot("confusion", f"Confusion of the {CLASSIFIERS[shared[0]]}", caption, figure)
 
 
 def split_picture(runs: Titled, which: str = "") -> Iterator[Plot]:

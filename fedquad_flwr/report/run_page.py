@@ -11,7 +11,7 @@ from fedquad_flwr.report.runs import Run, lookup, read_run
 from fedquad_flwr.report.settings import HEADLINE, label, settings_of
 from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, absence
 from fedquad_flwr.report.table import Table
-from fedquad_flwr.report.tables import BINARY, site_table
+from fedquad_flwr.report.tables import BINARY, CENTRES, site_table
 
 
 def write_run_page(folder: Path) -> None:
@@ -49,6 +49,8 @@ def _cards(run: Run) -> Iterator[tuple[str, str, str]]:
     for name, path in (scores | {"Inter/intra ratio": ("embedding", "separation")}).items():
         floor = lookup(run.summary, "untrained", *path)
         yield name, _number(run, *path), "" if floor is None else f"untrained: {floor:.2f}"
+    if lookup(run.summary, *CENTRES.path) is not None:
+        yield CENTRES.title, _number(run, *CENTRES.path), "in place of a head"
     if binary := run.summary.get("binary"):
         for measure in BINARY:
             value = _number(run, *measure.path, digits=measure.digits)
@@ -64,6 +66,7 @@ def _training(group: Group) -> Iterator[Plot]:
     for index, (key, name) in enumerate(PROTOCOLS.items()):
         draw.line(accuracy, group.curve("accuracy", key), name, index)
     draw.line(accuracy, group.curve("validation"), "validation", 3)
+    draw.line(accuracy, group.curve(*CENTRES.path), "class centres", 4)
     draw.describe(accuracy, "accuracy (%)", "round")
     draw.line(loss, group.curve("loss"), "training loss", 9)
     draw.describe(loss, "loss", "round")

@@ -38,7 +38,7 @@ HEADLINE = (
     "rounds",
 )
 # What a run found out rather than was told.
-OBSERVED = ("mode", "precision", "test_images", "classes")
+OBSERVED = ("mode", "precision", "test_images", "classes", "sites")
 NAMELESS = ("data.name", "method.name", "partition.name", "mode")
 
 
@@ -62,7 +62,8 @@ def settings_of(run: Run) -> Settings:
         if name in PARTITION_KEYS:
             settings[PARTITION_KEYS[name]] = config.get(PARTITION_KEYS[name])
     observed = {key: run.summary.get(key) for key in OBSERVED}
-    return settings | observed | {"classes": ", ".join(run.classes)}
+    names = {"classes": ", ".join(run.classes), "sites": ", ".join(run.site_names) or None}
+    return settings | observed | names
 
 
 def differing_keys(all_settings: Sequence[Settings]) -> tuple[list[str], list[str]]:
@@ -84,7 +85,7 @@ def differing_keys(all_settings: Sequence[Settings]) -> tuple[list[str], list[st
 def is_scenario(key: str) -> bool:
     """Whether a key sets the problem (a column of a table) rather than the way to solve it."""
     groups = ("data", "partition", "faults", "clients", "participation", "rounds")
-    return key.split(".")[0] in groups or key in ("mode", "test_images", "classes")
+    return key.split(".")[0] in groups or key in ("mode", "test_images", "classes", "sites")
 
 
 def values_of(settings: Settings, keys: Iterable[str]) -> tuple[Any, ...]:

@@ -25,7 +25,7 @@ class StudyReport:
     def __init__(self, study: Study, whole_paper: bool) -> None:
         self.study = study
         self.accuracy = [
-            *tables.measure_tables(study, tables.ACCURACY + tables.BINARY),
+            *tables.measure_tables(study, [*tables.ACCURACY, tables.CENTRES, *tables.BINARY]),
             *tables.site_tables(study),
         ]
         self.paper = list(paper_tables(study, whole_paper))

@@ -30,6 +30,8 @@ EMBEDDING = [
     for key, name in GEOMETRY.items()
     if key != "centre_shift"
 ]
+# What a method without a head predicts by, and all that real sites can say of it.
+CENTRES = Measure("Accuracy by class centres (%)", ("centres_accuracy",))
 BINARY = [
     Measure("AUROC", ("binary", "auroc"), 3),
     Measure("Sensitivity (%)", ("binary", "sensitivity")),
@@ -138,7 +140,7 @@ def csv_rows(study: Study) -> Iterator[list[object]]:
 
 
 def _numbers(group: Group) -> Iterator[tuple[str, str, tuple[str | int, ...]]]:
-    for measure in ACCURACY + BALANCED + EMBEDDING + BINARY:
+    for measure in (*ACCURACY, CENTRES, *BALANCED, *EMBEDDING, *BINARY):
         yield ".".join(measure.path), "trained", measure.path
         yield ".".join(measure.path), "untrained", ("untrained", *measure.path)
     for protocol in PROTOCOLS:

@@ -22,10 +22,10 @@ p, .card small { color: #566172; margin: 6px 0 0; overflow-wrap: anywhere; }
 a { color: #0063a0; }
 .alert { background: #fdeee6; color: #8a3200; padding: 10px 16px; border-radius: 8px; }
 .flow { display: flex; flex-wrap: wrap; gap: 14px; }
-.cards { margin-top: 20px; }
+.cards { margin-top: 20px; display: grid;
+  grid-template-columns: repeat(auto-fill, minmax(240px, 1fr)); }
 .card, figure { background: white; border: 1px solid #dfe3e8; border-radius: 8px; margin: 0;
   padding: 14px 16px; box-sizing: border-box; max-width: 100%; flex: 1 1 auto; }
-.card { flex-basis: 150px; }
 .card b { display: block; font-size: 26px; }
 figure p { font-size: 13px; width: 0; min-width: 100%; }
 img { display: block; max-width: 100%; margin: auto; }

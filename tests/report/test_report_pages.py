@@ -90,3 +90,13 @@ def test_reports_need_neither_torch_nor_pyplot():
     code = "import sys, fedquad_flwr.report.study_report; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "matplotlib.pyplot"} & set(loaded)
+
+
+def test_real_sites_without_a_head_show_their_class_centres(make_run, capsys):
+    nothing = {"accuracy": dict.fromkeys(("head", "knn", "probe")), "embedding": None}
+    nothing |= {"untrained": None, "per_class_accuracy": None, "balanced_accuracy": None}
+    summary = nothing | {"mode": "deployment", "centres_accuracy": 61.25}
+    folder = make_run("supcon", summary=summary, rounds=0)
+    assert main(["report", str(folder)]) == 0
+    for text in (capsys.readouterr().out, (folder / "report.html").read_text()):
+        assert "61.25" in text and "not available" in text

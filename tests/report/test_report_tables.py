@@ -56,6 +56,7 @@ def test_an_unfair_setting_is_shown_even_if_it_follows_from_the_method(make_run)
         {"data__path": "/other"},
         {"method__terms": {"mine": {"weight": 2}}},
         {"classes": "xyz"},
+        {"summary": {"sites": {"east": {"accuracy": 1}}}},
         {"summary": {"precision": "bf16"}},
         {"summary": {"mode": "deployment"}},
     ],
