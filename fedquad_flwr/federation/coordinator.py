@@ -63,6 +63,7 @@ class Coordinator:
         self.sum = WeightedSum(int(population.sizes[self.asked].sum()))
         self.details = {"planned": self.sum.planned, "geometry": measure_local_models}
         self.bytes = {"down": 0, "up": 0}
+        self.client_seconds = 0.0
 
     def plan(self) -> Iterator[Task]:
         """One task for each group, built only when it is taken."""
@@ -85,6 +86,8 @@ class Coordinator:
         except BadUpdate as error:
             self.missing |= dict.fromkeys(task.clients, str(error))
             return
+        seconds = reply.details.get("seconds")
+        self.client_seconds += seconds if isinstance(seconds, float) and seconds < math.inf else 0
         for client in trained:
             del self.missing[client]
             if state := under(f"state/{client}", reply.tensors):
@@ -103,6 +106,7 @@ class Coordinator:
             "missing": self.missing,
             "images": self.sum.images,
             "train_seconds": time.perf_counter() - self._started,
+            "client_seconds": self.client_seconds,
             "bytes": self.bytes,
         }
         for name in ("loss", "quadruplet_share"):

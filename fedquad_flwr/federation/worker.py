@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 import zlib
 from dataclasses import astuple
 from functools import lru_cache
@@ -60,10 +61,13 @@ class Worker:
         """A group replies with its fixed-point sum, and a lone client with its plain update."""
         runtime, dataset = task.cfg.runtime, self.dataset(task)
         total, tensors, adding = WeightedSum(task.details["planned"]), {}, threading.Lock()
+        seconds: list[float] = []
 
         def serve(client: int) -> int | str:
             try:
+                started = time.perf_counter()
                 update, state, images = self._train(task, dataset, client)
+                seconds.append(time.perf_counter() - started)
                 if len(task.clients) == 1:
                     check_finite(update)
                 with adding:
@@ -79,7 +83,8 @@ class Worker:
         threads = runtime.threads or 1
         count = 1 if runtime.device == "cuda" else max(1, self.cores // threads)
         outcomes = list(lanes(count, threads).map(serve, task.clients))
-        return Reply({"outcomes": outcomes}, tensors | nest("update", total.partial()))
+        details = {"outcomes": outcomes, "seconds": sum(seconds)}
+        return Reply(details, tensors | nest("update", total.partial()))
 
     def dataset(self, task: Task) -> Dataset:
         try:
