@@ -15,13 +15,12 @@ DEEP_GREY = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
 GREY = ("1", "L", "LA", *DEEP_GREY)
 
 
-def decode(picture: Picture | Image.Image, size: int, channels: int) -> np.ndarray:
+def decode(picture: Picture, size: int, channels: int) -> np.ndarray:
     """The picture as a viewer shows it, stretched to (size, size, channels)."""
-    if isinstance(picture, np.ndarray):
-        return _from_array(picture, size, channels)
-    if isinstance(picture, Image.Image):
-        return _from_image(ImageOps.exif_transpose(picture), size, channels)
-    with _open(picture) as image:
+    content = picture.content if isinstance(picture, Packed) else picture
+    if isinstance(content, np.ndarray):
+        return _from_array(content, size, channels)
+    with _open(content) as image:
         if image.format == "TIFF" and getattr(image, "is_animated", False):
             raise ValueError("it has several pages, and 3-D volumes are not supported")
         image.draft(None, (4 * size, 4 * size))  # a large JPEG skips detail that would be lost
@@ -47,11 +46,12 @@ def largest_shape(pictures: Sequence[Picture]) -> tuple[int, int]:
     """The longest side and the most channels among pictures, from their headers alone."""
     side = channels = 1
     for picture in pictures:
-        if isinstance(picture, np.ndarray):
-            height, width, depth = np.atleast_3d(picture).shape
+        content = picture.content if isinstance(picture, Packed) else picture
+        if isinstance(content, np.ndarray):
+            height, width, depth = np.atleast_3d(content).shape
         else:
             try:
-                with _open(picture) as image:
+                with _open(content) as image:
                     (width, height), depth = image.size, 1 if image.mode in GREY else 3
             except Exception:  # decoding will name it
                 continue
@@ -59,14 +59,27 @@ def largest_shape(pictures: Sequence[Picture]) -> tuple[int, int]:
     return side, channels
 
 
-def _open(picture: str | Packed) -> Image.Image:
-    file = picture if isinstance(picture, str) else io.BytesIO(picture.content)
-    return Image.open(file, formats=FORMATS)
+def as_array(image: Image.Image) -> np.ndarray:
+    """An opened image as a picture."""
+    image = ImageOps.exif_transpose(image)
+    return np.asarray(_flattened(image, "L" if image.mode in GREY else "RGB"))
+
+
+def _open(file: str | bytes) -> Image.Image:
+    return Image.open(file if isinstance(file, str) else io.BytesIO(file), formats=FORMATS)
 
 
 def _from_image(image: Image.Image, size: int, channels: int) -> np.ndarray:
     if channels not in (1, 3):
         raise ValueError(f"an image file gives 1 or 3 channels, not {channels}")
+    image = _flattened(image, "L" if channels == 1 else "RGB")
+    if image.size != (size, size):
+        image = image.resize((size, size), Image.Resampling.BILINEAR, reducing_gap=4)
+    return np.asarray(image).reshape(size, size, channels)
+
+
+def _flattened(image: Image.Image, mode: str) -> Image.Image:
+    """With 8 bits a channel, and white behind what is transparent."""
     if image.mode in DEEP_GREY:
         values = np.asarray(image)
         if image.mode == "I" and values.min() >= 0 and values.max() < 2**16:
@@ -74,12 +87,7 @@ def _from_image(image: Image.Image, size: int, channels: int) -> np.ndarray:
         image = Image.fromarray(_eight_bits(values))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    mode = "L" if channels == 1 else "RGB"
-    if image.mode != mode:
-        image = image.convert(mode)
-    if image.size != (size, size):
-        image = image.resize((size, size), Image.Resampling.BILINEAR, reducing_gap=4)
-    return np.asarray(image).reshape(size, size, channels)
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _from_array(values: np.ndarray, size: int, channels: int) -> np.ndarray:

@@ -14,6 +14,7 @@ def list_folders(path: str) -> Listing:
     root = read_tree(path)
     by_site = _holds_sites(root)
     paths: list[str] = []
+    deeper: list[str] = []
     loose = list(root.images) if by_site else []
     listing = Listing(lambda: paths, [], [], [] if by_site else None)
     for site in root.folders if by_site else [root]:
@@ -25,6 +26,7 @@ def list_folders(path: str) -> Listing:
             for folder in _classes(part, certain=part is not site):
                 images = folder.all_images()
                 paths += images
+                deeper += [folder.path] if folder.folders else []
                 listing.labels += [_name(folder)] * len(images)
                 listing.splits += [split] * len(images)
         if len(paths) == before:
@@ -36,6 +38,8 @@ def list_folders(path: str) -> Listing:
 
     if by_site:
         listing.notes.append(f"Read as sites: {some([site.name for site in root.folders])}")
+    if deeper:
+        listing.notes.append(f"Read as classes, with all their sub-folders: {some(deeper, 3)}")
     for what, files in (("in no class folder", loose), ("not images", root.strays)):
         if files:
             listing.notes.append(f"Left out {len(files):,} files, {what}: {some(files, 3)}")

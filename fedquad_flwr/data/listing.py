@@ -8,13 +8,13 @@ import numpy as np
 
 
 class Packed(NamedTuple):
-    """An image file inside an archive."""
+    """An image inside an archive: a file's bytes, or an array."""
 
     name: str
-    content: bytes
+    content: bytes | np.ndarray
 
 
-# A file's path, a file in an archive, or an array of (height, width[, channels]).
+# A file's path, an image in an archive, or an array of (height, width[, channels]).
 Picture = str | Packed | np.ndarray
 
 # What people call the splits, in lower case, and what they mean.

@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -27,12 +28,15 @@ def load_dataset(cfg: DataConfig) -> Dataset:
     check_shape(cfg.size, cfg.channels)
     if not 0 <= cfg.test_fraction < 1:
         raise FedQuadError(f"data.test_fraction must be in [0, 1), not {cfg.test_fraction}")
+    if cfg.path:
+        path = Path(cfg.path).expanduser()
+        # A manifest that is a link keeps its place, because its paths start there.
+        path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+        cfg = replace(cfg, path=str(path))
     source = find_source(cfg)
-    root = cache_root(cfg.cache)
-    for folder in (root, root / "index"):
+    entry = _entry(cfg)
+    for folder in (entry.parents[1], entry.parent):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    settings = [VERSION, cfg.name, cfg.path, cfg.size, cfg.channels, cfg.test_fraction]
-    entry = root / "index" / hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:32]
 
     with suppress(LookupError):
         return _look_up(entry, source)
@@ -49,8 +53,14 @@ def load_dataset(cfg: DataConfig) -> Dataset:
         return _look_up(entry, source)
 
 
+def _entry(cfg: DataConfig) -> Path:
+    """An entry of the index ties some files, as they were then, to a folder of the cache."""
+    settings = [VERSION, cfg.path or cfg.name, cfg.size, cfg.channels, float(cfg.test_fraction)]
+    name = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:32]
+    return cache_root(cfg.cache) / "index" / name
+
+
 def _look_up(entry: Path, source: Source) -> Dataset:
-    """An entry of the index ties the files, as they were then, to a folder of the cache."""
     try:
         known = json.loads(entry.read_bytes())
         if known["stamp"] != source.stamp:
@@ -78,8 +88,10 @@ def _add(entry: Path, source: Source, cfg: DataConfig) -> None:
             except FedQuadError:
                 shutil.rmtree(folder, ignore_errors=True)
                 partial.rename(folder)
-        write_atomically(
-            entry, json.dumps({"stamp": source.stamp, "folder": digest, "notes": notes})
-        )
+            # A run that names the shape which was chosen here need not decode again.
+            _, size, _, channels = open_dataset(folder).train.pixels.shape
+            known = json.dumps({"stamp": source.stamp, "folder": digest, "notes": notes})
+            for each in {entry, _entry(replace(cfg, size=size, channels=channels))}:
+                write_atomically(each, known)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -7,6 +7,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from fedquad_flwr.data.dataset import canonical, some, sorted_names
@@ -22,10 +23,13 @@ HEADINGS = {
     "split": ("split",),
     "group": ("group", "groupid", "patient", "patientid", "subject", "subjectid"),
 }
+SUFFIXES = (".csv", ".tsv", ".txt")
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # rows; a title or Excel's "sep=;" may come first
 NO_VALUE = {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "-", "?"}
 NO_VALUE |= {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!"}
+CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f]")
+POINT_ZERO = re.compile(r"^(-?[0-9]+)[.,]00?$")  # as pandas writes whole numbers
 
 Row = tuple[int, list[str]]  # the line and its cells
 
@@ -135,15 +139,23 @@ def _value(column: str, cell: str, line: int) -> str:
     if cell in NO_VALUE:
         shown = f" (it says {cell!r})" if cell else ""
         raise FedQuadError(f"line {line} has no {column}{shown}: fill it in, or delete the row")
-    if "\n" in cell or "\r" in cell or "\0" in cell:
-        raise FedQuadError(f"line {line}: the {column} runs past the line. Is a quote left open?")
+    if CONTROL.search(cell):
+        raise FedQuadError(
+            f"line {line}: the {column} {cell[:40]!r} holds a line break or a control character."
+            " Is a quote left open?"
+        )
     if cell.startswith(("'=", "'+", "'-", "'@")):  # as spreadsheets.write_rows guards it
         cell = cell[1:]
     if column == "split":
         if cell.lower() not in SPLITS:
             raise FedQuadError(f"line {line}: the split is {cell!r}, not train, val or test")
         return SPLITS[cell.lower()]
-    return cell if column == "path" else canonical(" ".join(cell.split()))
+    return cell if column == "path" else _name(cell)
+
+
+@lru_cache(2**16)
+def _name(cell: str) -> str:
+    return canonical(POINT_ZERO.sub(r"\1", " ".join(cell.split())))
 
 
 def _locate(cell: str, folder: str) -> str:
@@ -157,16 +169,24 @@ def _locate(cell: str, folder: str) -> str:
 
 
 def _check_spelling(column: str, values: list[str]) -> None:
-    """Cat and cat, or 1 and 1.0, would silently be two classes, sites or patients."""
+    """Cat and cat, or 007 and 7, would silently be two classes, sites or patients."""
     first: dict[str, str] = {}
     for value in sorted_names(values):
-        number = re.fullmatch(r"0*([0-9]+)(?:[.,]0+)?", value)
-        key = number[1] if number else value.casefold() if len(value) > 1 else value
-        if first.setdefault(key, value) != value:
+        if (twin := first.setdefault(_gist(value), value)) != value:
             raise FedQuadError(
-                f"is the {column} {first[key]!r} the same as {value!r}? Spell them alike if so,"
+                f"is the {column} {twin!r} the same as {value!r}? Spell them alike if so,"
                 " and more differently if not"
             )
+
+
+def _gist(name: str) -> str:
+    """What is left of a name without its case, invisible characters and number format."""
+    name = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+    if re.fullmatch(r"[0-9]{1,3}([ ,][0-9]{3})+", name):
+        name = re.sub("[ ,]", "", name)
+    if re.fullmatch(r"[0-9]{1,15}|[0-9]\.[0-9]+[Ee]\+[0-9]{2}", name):
+        return str(float(name))
+    return name.casefold() if len(name) > 1 else name  # A and a are two classes of letters
 
 
 def _check_single_labels(labels: list[str]) -> None:

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO
 from zipfile import BadZipFile, ZipFile
@@ -13,14 +14,14 @@ from numpy.lib import format as npy
 
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.limits import MAX_CHANNELS, MAX_IMAGES, MAX_PIXELS, MIN_SIZE, check_count
-from fedquad_flwr.data.listing import Listing
+from fedquad_flwr.data.listing import Listing, Packed
 from fedquad_flwr.errors import FedQuadError
 
 
 def list_npz(path: Path, channels: int | None) -> Listing:
     """`channels` is data.channels: it tells an image with many channels from a volume."""
     present: list[str] = []
-    listing = Listing(lambda: _images(path, present), [], [])
+    listing = Listing(lambda: chain(*(_images(path, key) for key in present)), [], [])
     samples = []
     with _opened(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
@@ -40,11 +41,21 @@ def list_npz(path: Path, channels: int | None) -> Listing:
             with archive.open(f"{split}_labels.npy") as file:
                 listing.labels += _labels(f"{split}_labels", file, shape[0])
             listing.splits += [split] * shape[0]
-            present.append(split)
+            present.append(f"{split}_images")
         if not present:
             raise ValueError(f"it needs train_images and train_labels, and holds {some(keys)}")
     listing.samples = list(samples)
     return listing
+
+
+def named_images(path: Path, channels: int) -> Iterator[Packed]:
+    """The images of every array whose name ends in "images". They need no labels."""
+    with _opened(path) as archive:
+        for key in (name[:-4] for name in archive.namelist() if name.endswith("images.npy")):
+            with archive.open(f"{key}.npy") as file:
+                _sample(key, _header(file)[0], channels)
+            for row, image in enumerate(_images(path, key)):
+                yield Packed(f"{path}:{key}[{row}]", image)
 
 
 @contextmanager
@@ -69,19 +80,17 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return shape, fortran, dtype
 
 
-def _images(path: Path, splits: list[str]) -> Iterator[np.ndarray]:
+def _images(path: Path, key: str) -> Iterator[np.ndarray]:
     """One image at a time, so that the file may be larger than memory."""
-    with _opened(path) as archive:
-        for split in splits:
-            with archive.open(f"{split}_images.npy") as file:
-                shape, fortran, dtype = _header(file)
-                if fortran:  # each image is strewn over the whole array
-                    whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
-                    yield from map(_channels_last, whole)
-                    continue
-                length = math.prod(shape[1:]) * dtype.itemsize
-                for _ in range(shape[0]):
-                    yield _channels_last(np.frombuffer(file.read(length), dtype).reshape(shape[1:]))
+    with _opened(path) as archive, archive.open(f"{key}.npy") as file:
+        shape, fortran, dtype = _header(file)
+        if fortran:  # each image is strewn over the whole array
+            whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
+            yield from map(_channels_last, whole)
+            return
+        length = math.prod(shape[1:]) * dtype.itemsize
+        for _ in range(shape[0]):
+            yield _channels_last(np.frombuffer(file.read(length), dtype).reshape(shape[1:]))
 
 
 def _channels_last(image: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.hardware import cores
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -37,7 +38,7 @@ def parallel_map(
             workers[thread] = _start()
         return _ask(workers[thread], (function, task))
 
-    count = min(_cores(), MAX_WORKERS)
+    count = min(cores(), MAX_WORKERS)
     threads = ThreadPoolExecutor(count)
     ahead: deque[tuple[Task, Future[Result]]] = deque()
     try:
@@ -65,10 +66,6 @@ def serve() -> None:
             pickle.dump(function(task), replies, protocol=5)
             replies.flush()
     os._exit(0)  # the reader has gone, so there is nothing to flush
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _start() -> subprocess.Popen[bytes]:

@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquad_flwr.config.schema import DataConfig
-from fedquad_flwr.data import tiny_imagenet
+from fedquad_flwr.data import manifest, tiny_imagenet
 from fedquad_flwr.data.cache import cache_root
 from fedquad_flwr.data.cifar import list_cifar
 from fedquad_flwr.data.download import ARCHIVES, download
 from fedquad_flwr.data.folders import list_folders
 from fedquad_flwr.data.listing import Listing
-from fedquad_flwr.data.manifest import list_manifest
 from fedquad_flwr.data.npz import list_npz
 from fedquad_flwr.errors import FedQuadError
 
@@ -48,8 +47,8 @@ def own_source(path: Path, channels: int | None) -> Source:
         return _listed(tiny_imagenet.list_unpacked(path))
     if path.is_dir():
         return _listed(list_folders(str(path)))
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return _listed(list_manifest(path))
+    if path.suffix.lower() in manifest.SUFFIXES:
+        return _listed(manifest.list_manifest(path))
     if path.suffix.lower() == ".npz":
         return Source(_stamp([str(path)]), partial(list_npz, path, channels))
     raise FedQuadError(f"{path} is not {KINDS}")

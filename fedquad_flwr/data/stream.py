@@ -70,9 +70,7 @@ def with_progress(batches: Iterable[Batch], total: int | None, doing: str) -> It
             bar.update(len(batch.rows))
             if not terminal and (now := time.monotonic()) > shown + LOG_SECONDS:
                 shown, done = now, int(batch.rows[-1]) + 1
-                log.info(
-                    tqdm.format_meter(done, total, now - start, 0, doing, unit=" images")  # type: ignore[arg-type]
-                )
+                log.info(tqdm.format_meter(done, total, now - start, 0, doing, unit=" images"))
 
 
 def _batched(pictures: Iterable[Picture], count: int) -> Iterator[list[Picture]]:

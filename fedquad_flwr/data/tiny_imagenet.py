@@ -21,8 +21,8 @@ def is_original(folder: Path) -> bool:
 
 def list_unpacked(folder: Path) -> Listing:
     prefix = f"{folder}/"
-    names = (path.removeprefix(prefix) for path in walk_images(f"{prefix}train"))
-    names, labels, splits = _rows(names, (folder / ANNOTATIONS).read_bytes(), folder)
+    files = (path.removeprefix(prefix) for path in walk_images(f"{prefix}train"))
+    names, labels, splits = _rows(files, (folder / ANNOTATIONS).read_bytes(), folder)
     return Listing(lambda: (prefix + name for name in names), labels, splits)
 
 

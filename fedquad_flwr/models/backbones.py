@@ -83,7 +83,7 @@ def _timm_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
     import timm
 
     # A transformer's position embedding is made for one size, and timm resamples it.
-    sized = {"img_size": spec.size} if settings.fixed_input_size else {}
+    sized: dict[str, Any] = {"img_size": spec.size} if settings.fixed_input_size else {}
     try:
         model = timm.create_model(
             spec.backbone.removeprefix("timm/"),

@@ -1,0 +1,37 @@
+"""A data set in words, for `fedquad check`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedquad_flwr.data.dataset import Dataset, normalisation, some
+
+
+def describe(dataset: Dataset, least: int) -> Iterator[str]:
+    """Its lines. Classes with fewer than `least` training images are pointed out."""
+    train, test = dataset.train, dataset.test
+    _, size, _, channels = train.pixels.shape
+    yield f"Images:  {len(train):,} for training, {len(test):,} for testing"
+    yield f"Shape:   data.size={size} data.channels={channels}"
+    if len(train):
+        mean, std = (" ".join(f"{x:.1f}" for x in each) for each in normalisation(dataset.moments))
+        yield f"Pixels:  mean {mean}, deviation {std} (0 to 255)"
+    yield f"Cache:   {dataset.folder}"
+    yield from _table("class", dataset.classes, train.labels, test.labels)
+    if train.sites is not None and test.sites is not None:
+        yield from _table("site", dataset.sites, train.sites, test.sites)
+
+    for i, site in enumerate(dataset.sites or [""]):
+        labels = train.labels[train.sites == i] if site else train.labels
+        counts = np.bincount(labels, minlength=len(dataset.classes))
+        if few := [dataset.classes[c] for c in np.flatnonzero((counts > 0) & (counts < least))]:
+            where = f" at {site!r}" if site else ""
+            yield f"\nUnder {least} training images{where}: {some(few, len(few))}"
+
+
+def _table(kind: str, names: tuple[str, ...], train: np.ndarray, test: np.ndarray) -> Iterator[str]:
+    """Names come last, because a name's width on screen depends on its script."""
+    yield f"\n{'train':>9} {'test':>9}  {kind}"
+    counts = [np.bincount(each, minlength=len(names)).tolist() for each in (train, test)]
+    for name, in_train, in_test in zip(names, *counts, strict=True):
+        yield f"{in_train:>9,} {in_test:>9,}  {name if name.isprintable() else repr(name)}"

@@ -1,0 +1,120 @@
+"""Scoring a finished run again. Nothing here writes to the run."""
+
+import logging
+from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedquad_flwr.data.dataset import positions
+from fedquad_flwr.data.load import load_dataset
+from fedquad_flwr.data.partition import split_clients
+from fedquad_flwr.data.sources import own_source
+from fedquad_flwr.data.splits import numbered
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation import scores
+from fedquad_flwr.evaluation.classifiers import knn, probe
+from fedquad_flwr.evaluation.embed import embed
+from fedquad_flwr.evaluation.geometry import geometry
+from fedquad_flwr.inference.model import Model
+from fedquad_flwr.runs.checkpoint import Checkpoint
+from fedquad_flwr.runs.folder import CONFIG, RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Tested:
+    embeddings: Tensor
+    labels: Tensor
+    site_names: tuple[str, ...]
+    sites: np.ndarray | None
+    predictions: dict[str, Tensor] = field(default_factory=dict)  # of kNN and the probe
+
+
+def evaluate(
+    model: Model, run: Path, path: Path | None = None, positive: str | None = None
+) -> dict[str, Any]:
+    """Scores under the names of summary.json, on `path` or else on the run's own test set."""
+    model.check_classifier()
+    configured = (run / CONFIG).is_file()
+    if path is None and not configured:
+        raise FedQuadError(f"{run} has no {CONFIG} to name a test set: add a PATH of images")
+    if positive is None and configured:
+        positive = RunFolder(run).config().eval.positive_class
+    tested = _own_test_set(model, RunFolder(run)) if path is None else _new_test_set(model, path)
+    return _scores(model, tested, positive)
+
+
+def _own_test_set(model: Model, run: RunFolder) -> _Tested:
+    cfg, network = run.config(), model.network
+    if run.summary().get("mode") == "deployment":
+        raise FedQuadError("this run's test images are at its sites: add a PATH of images")
+    if cfg.data.cache and not Path(cfg.data.cache).is_dir():  # the run was made elsewhere
+        cfg.data.cache = None
+    dataset = load_dataset(
+        replace(cfg.data, size=network.spec.size, channels=network.spec.channels)
+    )
+    # With other files, the held-out images could be ones that the model trained on.
+    trained_on = (Checkpoint.load(run.path).population or {}).get("data", dataset.folder.name)
+    if trained_on != dataset.folder.name or not len(dataset.test):
+        raise FedQuadError("the images have changed since this run: add a PATH of test images")
+    index = split_clients(cfg, dataset).train
+    dataset = dataset.relabelled(model.classes)
+
+    queries = embed(network, dataset.test.pixels)
+    stored, network.bf16 = network.bf16, cfg.runtime.precision == "bf16"  # as the run did
+    try:
+        train = embed(network, dataset.train.pixels, index)
+    finally:
+        network.bf16 = stored
+    known = torch.tensor(dataset.train.labels[index], device=train.device)
+    predictions = {
+        "knn": knn(train, known, queries),
+        "probe": probe(train, known, queries, len(model.classes)),
+    }
+    labels = torch.tensor(dataset.test.labels)
+    return _Tested(queries, labels, dataset.sites, dataset.test.sites, predictions)
+
+
+def _new_test_set(model: Model, path: Path) -> _Tested:
+    """The test split if there is one, else the val split, else every image."""
+    listing = own_source(path, model.network.spec.channels).read()
+    split = next(each for each in ("test", "val", "train") if each in listing.splits)
+    chosen = [each == split for each in listing.splits]
+    for note in listing.notes:
+        log.info("%s", note)
+    log.info("Scoring all the images" if split == "train" else f"Scoring the {split} split")
+    labels = positions(list(compress(listing.labels, chosen)), model.classes)
+    site_names, sites = numbered(list(compress(listing.sites or [], chosen)))
+    embeddings = torch.cat([z for _, z in model.embedded(compress(listing.pictures(), chosen))])
+    return _Tested(embeddings, torch.tensor(labels), site_names, sites)
+
+
+def _scores(model: Model, tested: _Tested, positive: str | None) -> dict[str, Any]:
+    classes, labels = model.classes, tested.labels
+    logits = model.logits(tested.embeddings).cpu()
+    predicted, own = logits.argmax(1), "centres" if model.network.head is None else "head"
+    matrices = {
+        name: scores.confusion(labels, each, len(classes))
+        for name, each in (tested.predictions | {own: predicted}).items()
+    }
+    shape = geometry(tested.embeddings, labels.to(tested.embeddings.device))
+    result = {"classes": classes, "test_images": len(labels), **scores.accuracies(matrices)}
+    result |= {"separation": shape.separation, "embedding": asdict(shape)}
+    if own == "centres":
+        result["centres_accuracy"] = scores.accuracy(matrices[own])
+    if len(classes) == 2:
+        index = 1 if positive is None else int(positions([positive], classes)[0])
+        area = scores.auroc(scores.log_odds(logits, index), labels == index)
+        result["binary"] = scores.binary_scores(matrices[own], area, index, classes)
+    for site, name in enumerate(tested.site_names):
+        here = torch.tensor(tested.sites == site)
+        matrix = scores.confusion(labels[here], predicted[here], len(classes))
+        entry = {"test_images": int(here.sum()), "accuracy": scores.accuracy(matrix)}
+        result.setdefault("sites", {})[name] = entry
+    return result

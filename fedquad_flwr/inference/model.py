@@ -1,0 +1,118 @@
+"""A trained model, with the preprocessing it was trained on."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedquad_flwr.data.limits import check_shape
+from fedquad_flwr.data.listing import Picture
+from fedquad_flwr.data.stream import decoded, with_progress
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.classifiers import centre_logits
+from fedquad_flwr.evaluation.embed import GPU_PIXELS, embed
+from fedquad_flwr.inference.inputs import Inputs, pictures
+from fedquad_flwr.models.network import Network
+from fedquad_flwr.runs.folder import MODEL
+from fedquad_flwr.runs.model_file import load_model
+from fedquad_flwr.training.device import choose_device
+
+
+class Prediction(NamedTuple):
+    path: str
+    label: str
+    confidence: float  # the label's softmax share, from 0 to 1
+
+
+@dataclass(frozen=True)
+class Model:
+    network: Network
+    centres: Tensor | None  # a row of NaN for a class without one
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.network.spec.classes
+
+    def predict(self, images: Inputs) -> list[Prediction]:
+        """A prediction for each image in files, folders, manifests, PIL images or arrays."""
+        return list(self.predictions(images))
+
+    def predictions(self, images: Inputs) -> Iterator[Prediction]:
+        """`predict` as a stream. Unreadable images are named in one error at its end."""
+        self.check_classifier()
+        batches = self.embedded(pictures(images, self.network.spec.channels))
+        return (each for names, embeddings in batches for each in self._named(names, embeddings))
+
+    def embed(self, images: Inputs) -> tuple[list[str], np.ndarray]:
+        """The images' paths, and their float32 embeddings as rows."""
+        paths: list[str] = []
+        rows = [np.empty((0, self.network.spec.embedding), np.float32)]
+        for names, embeddings in self.embedded(pictures(images, self.network.spec.channels)):
+            paths += names
+            rows.append(embeddings.cpu().numpy())
+        return paths, np.concatenate(rows)
+
+    def embedded(self, images: Iterable[Picture]) -> Iterator[tuple[list[str], Tensor]]:
+        """Names and embeddings, a batch at a time, while the next batches are decoded."""
+        spec = self.network.spec
+        enough = 1 if self.network.mean.is_cpu else GPU_PIXELS // spec.size**2
+        names: list[str] = []
+        waiting: list[np.ndarray] = []
+        unreadable = None
+        try:
+            for batch in with_progress(decoded(images, spec.size, spec.channels), None, "Reading"):
+                names += batch.names
+                waiting.append(batch.pixels)
+                if len(names) >= enough:
+                    yield names, embed(self.network, np.concatenate(waiting))
+                    names, waiting = [], []
+        except FedQuadError as error:
+            unreadable = error
+        if waiting:
+            yield names, embed(self.network, np.concatenate(waiting))
+        if unreadable:
+            raise unreadable
+
+    @torch.no_grad()
+    def logits(self, embeddings: Tensor) -> Tensor:
+        """By the head, or without one by nearness to the class centres."""
+        if self.network.head is not None:
+            return self.network.head(embeddings)
+        assert self.centres is not None
+        return centre_logits(embeddings, self.centres)
+
+    def check_classifier(self) -> None:
+        if self.network.head is None and (self.centres is None or self.centres.isnan().all()):
+            raise FedQuadError("this model has neither a head nor class centres: it can only embed")
+
+    def _named(self, names: list[str], embeddings: Tensor) -> Iterator[Prediction]:
+        logits = self.logits(embeddings)
+        labels = (self.classes[i] for i in logits.argmax(1).tolist())
+        return map(Prediction, names, labels, logits.softmax(1).amax(1).tolist())
+
+
+def model_path(run: str | os.PathLike[str]) -> Path:
+    path = Path(run).expanduser()
+    if path.is_dir() and not (path / MODEL).is_file():
+        raise FedQuadError(f"{run} holds no {MODEL}: name the folder of one finished run")
+    if not path.exists():
+        raise FedQuadError(f"{run} does not exist")
+    return path / MODEL if path.is_dir() else path
+
+
+def load(run: str | os.PathLike[str], device: str = "auto") -> Model:
+    """The model in a run's folder or a .safetensors file, on the GPU if there is one."""
+    path = model_path(run)
+    network, centres, precision = load_model(path)
+    check_shape(network.spec.size, network.spec.channels)
+    if centres is not None and centres.shape != (len(network.spec.classes), network.spec.embedding):
+        raise FedQuadError(f"{path} is damaged: its class centres don't fit its classes")
+    network.bf16 = precision == "bf16"
+    where = choose_device(device)
+    network.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Model(network, None if centres is None else centres.to(where))
