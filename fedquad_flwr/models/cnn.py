@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d
 
-from fedquad_flwr.models.cpu_block import first_block, folded_conv, relu_pool
+from fedquad_flwr.models.cpu_block import Patches, first_block, folded_conv, relu_pool
 
 
 class PaperCNN(nn.Module):
@@ -22,10 +22,11 @@ class PaperCNN(nn.Module):
         self.conv3 = nn.Conv2d(128, self.features, 3, padding=1, bias=False)
         self.norm3 = nn.BatchNorm2d(self.features)
 
-    def forward(self, images: Tensor) -> Tensor:
-        tuned = _suits_cpu_blocks(images)
+    def forward(self, images: Tensor | Patches) -> Tensor:
+        """`Patches`, as `prepare` makes them, take the path that is tuned for the CPU."""
+        tuned = isinstance(images, Patches)
         # ReLU commutes with max pooling, and after it has a quarter of the work.
-        if tuned:
+        if isinstance(images, Patches):
             x = first_block(images, self.conv1, self.norm1)
         else:
             x = max_pool2d(self.norm1(self.conv1(images)), 2).relu()
@@ -38,8 +39,11 @@ class PaperCNN(nn.Module):
         # Unlike a mean's, a sum's gradient is never written out at full size.
         return x.relu_().sum((2, 3)) / (x.shape[2] * x.shape[3])
 
-
-def _suits_cpu_blocks(images: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or images.requires_grad:
-        return False
-    return images.is_cpu and images.shape[2] % 4 == 0 and images.shape[3] % 4 == 0
+    @staticmethod
+    def prepare(images: Tensor, bf16: bool) -> Tensor | Patches:
+        exported = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if exported or images.requires_grad or not images.is_cpu:
+            return images
+        if images.shape[2] % 4 or images.shape[3] % 4:
+            return images
+        return Patches(images, torch.bfloat16 if bf16 else images.dtype)

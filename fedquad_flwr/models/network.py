@@ -1,11 +1,13 @@
 """Pixels to embeddings to logits."""
 
 import threading
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedquad_flwr.models.backbones import build_backbone
+from fedquad_flwr.models.cnn import PaperCNN
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.seeds import generator
 
@@ -34,15 +36,19 @@ class Network(nn.Module):
         self.backbone.train(mode and not self.spec.frozen)
         return self
 
-    def features(self, pixels: Tensor) -> Tensor:
-        """The backbone's output."""
+    def prepare(self, pixels: Tensor) -> Any:
+        """The backbone's input. It doesn't depend on the weights, so it may serve many steps."""
         images = ((pixels - self.mean) * self.scale).permute(0, 3, 1, 2)
-        with torch.autocast(pixels.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
-            return self.backbone(images).float()
+        return PaperCNN.prepare(images, self.bf16) if self.spec.backbone == "cnn" else images
+
+    def features(self, prepared: Any) -> Tensor:
+        """The backbone's output."""
+        with torch.autocast(self.mean.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            return self.backbone(prepared).float()
 
     def forward(self, pixels: Tensor) -> Tensor:
         """The embeddings, which are not normalised."""
-        return self.embedding(self.features(pixels))
+        return self.embedding(self.features(self.prepare(pixels)))
 
 
 def initial_network(spec: ModelSpec, seed: int) -> Network:

@@ -11,29 +11,28 @@ FAR_BELOW = -1e9  # vanishes under exp, and unlike -inf leaves no NaN in a gradi
 
 def distance(a: Tensor, b: Tensor, squared: bool = False) -> Tensor:
     """Euclidean, row by row. Its gradient between equal rows is zero."""
-    return (a - b).square().sum(1) if squared else torch.linalg.vector_norm(a - b, dim=1)
+    return (a - b).square().sum(-1) if squared else torch.linalg.vector_norm(a - b, dim=-1)
 
 
 def fedquad_loss(q: Quadruplets, m1: float = 1.0, m2: float = 0.5, squared: bool = False) -> Tensor:
     """Hold each anchor's positive nearer than two negatives, by a margin each."""
-    near = distance(q.anchor, q.positive, squared)
-    first = relu(near - distance(q.anchor, q.negative1, squared) + m1)
-    second = relu(near - distance(q.anchor, q.negative2, squared) + m2)
-    return (first * q.has_negative1 + second * q.has_negative2).mean()
+    near, far = distance(q.partners, q.anchor, squared).split([1, 2])
+    margins = torch.linspace(m1, m2, 2, dtype=far.dtype, device=far.device)[:, None]
+    hinges = relu(near - far + margins)
+    return (hinges * q.valid).sum() / len(q.anchor)
 
 
 def triplet_loss(q: Quadruplets, margin: float, squared: bool) -> Tensor:
     """Hold each anchor's positive nearer than its first negative."""
-    near = distance(q.anchor, q.positive, squared)
-    hinge = relu(near - distance(q.anchor, q.negative1, squared) + margin)
-    return (hinge * q.has_negative1).mean()
+    near, far = distance(q.partners[:2], q.anchor, squared)
+    return (relu(near - far + margin) * q.valid[0]).mean()
 
 
 def quadruplet_loss(q: Quadruplets, m1: float, m2: float, squared: bool) -> Tensor:
     """Chen et al.: a triplet, and the positive pair nearer than the two negatives are."""
-    near = distance(q.anchor, q.positive, squared)
-    second = relu(near - distance(q.negative1, q.negative2, squared) + m2)
-    return triplet_loss(q, m1, squared) + (second * q.has_negative2).mean()
+    positive, negative1, negative2 = q.partners
+    gap = distance(q.anchor, positive, squared) - distance(negative1, negative2, squared)
+    return triplet_loss(q, m1, squared) + (relu(gap + m2) * q.valid[1]).mean()
 
 
 def supcon_loss(embeddings: Tensor, labels: Tensor, temperature: float) -> Tensor:

@@ -10,14 +10,11 @@ from fedquad_flwr.objectives.sampling import Pool
 
 
 class Quadruplets(NamedTuple):
-    """A row for each anchor. Shapes are fixed, and masks say which rows count."""
+    """A row for each anchor. Shapes are fixed, and a mask says which rows count."""
 
-    anchor: Tensor
-    positive: Tensor
-    negative1: Tensor
-    negative2: Tensor
-    has_negative1: Tensor  # and a positive
-    has_negative2: Tensor
+    anchor: Tensor  # (N, width)
+    partners: Tensor  # (3, N, width): the positive and the two negatives
+    valid: Tensor  # (2, N): has a positive and a first negative; has a second negative too
 
 
 def sample_quadruplets(
@@ -42,8 +39,8 @@ def gather_quadruplets(
     """The quadruplets that `Pool.draw` chose. Mining keeps the classes and picks the images."""
     if mining != "random":
         index = _mine(embeddings.detach(), labels, index, mining)
-    positive, first, second = embeddings.index_select(0, index.flatten()).chunk(3)
-    return Quadruplets(embeddings, positive, first, second, valid[0], valid[1])
+    partners = embeddings.index_select(0, index.flatten()).view(3, len(labels), -1)
+    return Quadruplets(embeddings, partners, valid)
 
 
 def _mine(embeddings: Tensor, labels: Tensor, index: Tensor, mining: str) -> Tensor:

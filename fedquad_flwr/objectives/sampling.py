@@ -46,8 +46,10 @@ def epoch_batches(
     labels: np.ndarray, batch_size: int, pairs: bool, rng: np.random.Generator
 ) -> list[np.ndarray]:
     """Every position once. A last batch of one joins the batch before it."""
+    if len(labels) <= batch_size + 1:
+        return [np.arange(len(labels))]
     order = rng.permutation(len(labels))
-    if pairs and len(order) > batch_size:
+    if pairs:
         order = _in_pairs(order, labels, rng)
     return np.split(order, range(batch_size, len(order) - 1, batch_size))
 

@@ -33,7 +33,7 @@ def train(visit: ClientVisit) -> None:
         optimizer.step(replica.gradient, local.lr)
         loss_sum.add_(loss.detach(), alpha=len(step.labels))
         if partners:
-            full_quadruplets += step.quadruplets.has_negative2.sum()
+            full_quadruplets += step.quadruplets.valid[1].sum()
     for term in terms:
         term.end(visit)
     if local.keep_optimizer:
@@ -51,23 +51,23 @@ def _steps(visit: ClientVisit, partners: int) -> Iterator[Step]:
     _set_momentum(network.train(), visit.cfg.model.bn_momentum, 1 + partners * offline)
     # Batches have a stream of their own, so that every method sees the same ones.
     batch_rng, partner_rng = visit.rng("batches"), visit.rng("partners")
-    pool, upload = Pool(visit.host_labels) if offline else None, visit.store.upload
+    everything, upload = Pool(visit.host_labels), visit.store.upload
+    pairs = local.batching == "pairs"
     for _ in range(local.epochs):
-        pairs = local.batching == "pairs"
         for batch in epoch_batches(visit.host_labels, local.batch_size, pairs, batch_rng):
             pixels, z = visit.forward(batch)
-            positions = upload(batch)
-            labels = visit.labels[positions]
+            positions, labels = upload(batch), upload(visit.host_labels[batch])
             quadruplets: Any = None
-            if pool:
-                index, valid = pool.draw(batch, partner_rng)
-                positive, *negatives = (visit.forward(role)[1] for role in index[:partners])
-                quadruplets = Quadruplets(z, positive, negatives[0], negatives[-1], *upload(valid))
+            if offline:
+                index, valid = everything.draw(batch, partner_rng)
+                passes = [visit.forward(role)[1] for role in index[:partners]]
+                quadruplets = Quadruplets(z, torch.stack(passes), upload(valid))
             elif partners:
-                drawn = Pool(visit.host_labels[batch]).draw(np.arange(len(batch)), partner_rng)
-                quadruplets = gather_quadruplets(
-                    z, labels, upload(drawn.index), upload(drawn.valid), method["mining"]
-                )
+                whole = len(batch) == len(visit.index)
+                pool = everything if whole else Pool(visit.host_labels[batch])
+                index, valid = pool.draw(np.arange(len(batch)), partner_rng)
+                mining = method["mining"]
+                quadruplets = gather_quadruplets(z, labels, upload(index), upload(valid), mining)
             logits = torch.empty(0) if network.head is None else network.head(z)
             yield Step(pixels, positions, labels, z, logits, quadruplets)
 

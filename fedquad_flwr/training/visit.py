@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,7 @@ class ClientVisit:
         self.host_labels = self.store.labels[self.index]
         self.labels = self.store.upload(self.host_labels)
         self._augmented = self.cfg.local.augment != "none"
+        self._last_positions = np.empty(0)
         self.replica.load(self.received)
 
     def rng(self, purpose: str) -> np.random.Generator:
@@ -46,14 +48,16 @@ class ClientVisit:
 
     def forward(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
         """The pixels of these images as trained on, and their embeddings."""
-        network, pixels = self.replica.network, self.store.take(self.index[positions])
-        if self._augmented:
-            pixels = augment(pixels, self.cfg.local.augment == "flip_crop", self._augment_rng)
-        elif network.spec.frozen:
-            return pixels, network.embedding(self._frozen_features[self.store.upload(positions)])
-        if len(pixels) == 1:  # BatchNorm needs two values, also where the image has shrunk to 1x1
-            return pixels, network(pixels.expand(2, -1, -1, -1))[:1]
-        return pixels, network(pixels)
+        network = self.replica.network
+        if network.spec.frozen and not self._augmented:
+            features = self._frozen_features[self.store.upload(positions)]
+            return self.store.take(self.index[positions]), network.embedding(features)
+        # A client that fits in one batch trains on the same input in every epoch.
+        if self._augmented or not np.array_equal(positions, self._last_positions):
+            self._last_positions, self._input = positions, self._prepare(positions)
+        pixels, prepared = self._input
+        embeddings = network.embedding(network.features(prepared))
+        return pixels, embeddings[:1] if len(pixels) == 1 else embeddings
 
     def weights(self) -> Tensors:
         return self.replica.weights()
@@ -87,7 +91,16 @@ class ClientVisit:
 
     @cached_property
     def _frozen_features(self) -> Tensor:
-        return self._tabulate(self.replica.network.features)
+        network = self.replica.network
+        return self._tabulate(lambda pixels: network.features(network.prepare(pixels)))
+
+    def _prepare(self, positions: np.ndarray) -> tuple[Tensor, Any]:
+        pixels = self.store.take(self.index[positions])
+        if self._augmented:
+            pixels = augment(pixels, self.cfg.local.augment == "flip_crop", self._augment_rng)
+        # BatchNorm needs two values, also where a lone image has shrunk to 1x1.
+        batch = pixels.expand(2, -1, -1, -1) if len(pixels) == 1 else pixels
+        return pixels, self.replica.network.prepare(batch)
 
     def _tabulate(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         size = self.cfg.local.batch_size
