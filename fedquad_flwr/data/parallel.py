@@ -14,6 +14,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fedquad_flwr.errors import FedQuadError
@@ -69,8 +70,10 @@ def serve() -> None:
 
 
 def _start() -> subprocess.Popen[bytes]:
+    # Workers must run this very code, even if its folder has since left the path.
+    ours, paths = str(Path(__file__).parents[2]), list(map(str, sys.path))
     return subprocess.Popen(
-        [sys.executable, "-c", START, *map(str, sys.path)],
+        [sys.executable, "-c", START, *([] if ours in paths else [ours]), *paths],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},

@@ -84,9 +84,9 @@ def _stamp(paths: Iterable[str], text: str = "") -> str:
             stat = os.stat(path)  # noqa: PTH116 (pathlib takes several times as long)
             # ctime moves even when a copy keeps the old size and mtime.
             state = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-        except OSError:  # decoding will name it, with all the others
+        except (OSError, ValueError):  # decoding will name it, with all the others
             state = "missing"
-        digest.update(os.fsencode(f"{path}\0{state}\0"))
+        digest.update(f"{path}\0{state}\0".encode(errors="backslashreplace"))
     return digest.hexdigest()
 
 

@@ -60,7 +60,8 @@ class Model:
     def embedded(self, images: Iterable[Picture]) -> Iterator[tuple[list[str], Tensor]]:
         """Names and embeddings, a batch at a time, while the next batches are decoded."""
         spec = self.network.spec
-        enough = 1 if self.network.mean.is_cpu else GPU_PIXELS // spec.size**2
+        # Enough to fill a GPU, or to give every core some.
+        enough = max(GPU_PIXELS // max(spec.size, 16) ** 2, 16 * torch.get_num_threads())
         names: list[str] = []
         waiting: list[np.ndarray] = []
         unreadable = None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedquad_flwr.data.limits import check_shape
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.cnn import PaperCNN
 from fedquad_flwr.models.spec import ModelSpec
@@ -79,6 +80,7 @@ def _timm_settings(backbone: str) -> Any:
 
 
 def _timm_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
+    check_shape(spec.size, spec.channels)  # before an image of that shape is made below
     settings = _timm_settings(spec.backbone)
     import timm
 
