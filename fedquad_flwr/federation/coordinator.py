@@ -133,6 +133,7 @@ class Coordinator:
             for name, tensor in expected.items():
                 if name not in update or update[name].shape != tensor.shape:
                     raise BadUpdate(f"its {name} has the wrong shape")
+            self.population.inspect(task, reply, expected | nest("shared", self.state.shared))
             add = self.sum.add if len(task.clients) == 1 else self.sum.merge
             add(update, sum(trained.values()))
             # As if each had sent its own, so that the count doesn't depend on the grouping.

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import normalisation, some
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.federation.messages import Task
+from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.models.backbones import pretrained_normalisation
 from fedquad_flwr.models.network import initial_network
@@ -75,6 +75,9 @@ class Population(ABC):
 
     def refresh(self) -> None:  # noqa: B027
         """Before a round, take in the clients that have come since the last."""
+
+    def inspect(self, task: Task, reply: Reply, sent: Tensors) -> None:  # noqa: B027
+        """Raise BadUpdate unless the reply fits what was `sent` to every client."""
 
     def untrained(self) -> dict[str, Any] | None:
         """The untrained network's scores."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import secrets
 import time
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
@@ -9,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.data.dataset import sorted_names
+from fedquad_flwr.data.dataset import canonical, sorted_names
+from fedquad_flwr.data.limits import MAX_CLASSES, check_count
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.messages import Link, Task
 from fedquad_flwr.federation.selection import share_of
+from fedquad_flwr.federation.sums import BadUpdate
+from fedquad_flwr.federation.vetting import check_hello
 from fedquad_flwr.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -20,10 +24,13 @@ log = logging.getLogger(__name__)
 FEWEST_SITES = 2  # when `clients` doesn't say
 ASK_AGAIN_AFTER = 120.0  # seconds, for a node that could not join
 
+Hello = dict[str, Any]
+
 
 @dataclass
 class Site:
     name: str
+    registered: bool  # the name is the one that the SuperLink has for its key
     train_images: int
     test_images: int
     device: str
@@ -38,80 +45,118 @@ class Roster:
     """A site's place in `sites` is its client id, for the whole run."""
 
     def __init__(self, cfg: Config, link: Link, timeout: float) -> None:
-        self.link, self.timeout = link, timeout
-        # The default data set's shape is no guide to the sites' images.
-        digits = cfg.data.name == "digits" and (cfg.data.size, cfg.data.channels) == (8, 1)
-        self.cfg = replace(cfg, data=replace(cfg.data, size=None, channels=None)) if digits else cfg
+        self.cfg, self.link, self.timeout = cfg, link, timeout
+        self.run = secrets.token_hex(8)  # by which sites know a resumed run again
         self.sites: list[Site] = []
         self.spec: ModelSpec | None = None
-        self._refused: dict[int, float] = {}
+        self.left_out: dict[str, str] = {}  # those who could not join, and why
+        self._ask_again: dict[int, float] = {}
 
     def assemble(self) -> tuple[tuple[str, ...], int, int, np.ndarray]:
         """Wait for the sites. Returns their classes, image size, channels and pixel moments."""
-        nodes = link_nodes(
-            self.link, self.cfg.clients or FEWEST_SITES, self.cfg.faults.connect_timeout
-        )
-        found = self._greet(nodes, strictly=True)
+        wanted = self.cfg.clients or FEWEST_SITES
+        nodes = link_nodes(self.link, wanted, self.cfg.faults.connect_timeout)
+        found, asked = list[Hello](), dict[int, str]()
+        while nodes:  # more may connect while the first read their images
+            found += self._greet(nodes)
+            asked |= nodes
+            nodes = {node: name for node, name in self.link.nodes().items() if node not in asked}
+        self._require(wanted, found)
         size, channels = (max(each[key] for each in found) for key in ("size", "channels"))
-        if any((each["size"], each["channels"]) != (size, channels) for each in found):
-            self.cfg = replace(self.cfg, data=replace(self.cfg.data, size=size, channels=channels))
-            found = self._greet(nodes, strictly=True)
-        by_name = {each["name"]: each for each in found}
-        if len(by_name) < len(found):
-            raise FedQuadError("two sites have the same name: give each its own site-name")
+        self.cfg = replace(self.cfg, data=replace(self.cfg.data, size=size, channels=channels))
+        others = [e["node"] for e in found if (e["size"], e["channels"]) != (size, channels)]
+        found = [each for each in found if each["node"] not in others]
+        found += self._greet({node: asked[node] for node in others})
+        self._require(wanted, found)
+
+        by_name: dict[str, Hello] = {}
+        for each in found:
+            if by_name.setdefault(each["name"], each) is not each:
+                raise FedQuadError(f"two sites are named {each['name']!r}: give each its own name")
         self.sites = [_site(by_name[name]) for name in sorted_names(by_name)]
         classes = sorted_names(name for each in found for name in each["classes"])
-        return classes, size, channels, np.sum([each["moments"] for each in found], axis=0)
+        check_count(len(classes), MAX_CLASSES, "classes")
+        moments = np.array([each["moments"] for each in found], object).sum(0)  # cannot overflow
+        return classes, size, channels, moments
 
-    def reassemble(self, spec: ModelSpec, stored: list[dict[str, Any]]) -> None:
+    def reassemble(self, spec: ModelSpec, record: dict[str, Any]) -> None:
         """To resume, a quorum of the sites will do."""
-        self.spec, self.sites = spec, [replace(Site(**each), node=None) for each in stored]
-        quorum = math.ceil(share_of(self.cfg.faults.quorum, len(self.sites)))
-        link_nodes(self.link, len(self.sites), self.cfg.faults.connect_timeout, at_least=quorum)
+        self.spec, self.run = spec, record["run"]
+        self.sites = [replace(Site(**each), node=None) for each in record["sites"]]
+        seconds = self.cfg.faults.connect_timeout
+        link_nodes(self.link, len(self.sites), seconds, at_least=self.quorum)
         self.admit()
 
     def admit(self) -> None:
         """Note who is away, and greet the nodes that are new: late sites and restarted ones."""
-        nodes = self.link.nodes()
+        nodes, now = self.link.nodes(), time.monotonic()
         for site in self.sites:
-            site.node = site.node if site.node in nodes else None
-        known = {site.node for site in self.sites}
-        known |= {node for node, when in self._refused.items() if time.monotonic() < when}
-        places = {site.name: place for place, site in enumerate(self.sites)}
-        for details in self._greet({node: nodes[node] for node in nodes.keys() - known}):
-            site = _site(details)
-            if site.name not in places:
-                places[site.name] = len(self.sites)
-                self.sites.append(site)
-                log.info("site %r joins", site.name)
-                continue
-            before = self.sites[places[site.name]]
-            if before.node:  # its old node has died, and the SuperLink has yet to notice
-                self._refused[before.node] = math.inf
-            if before.device == site.device:
-                site.precision = before.precision
-            self.sites[places[site.name]] = site
-            log.info("site %r is back", site.name)
+            if site.node is not None and site.node not in nodes:
+                site.node = None
+                log.warning("site %r is away", site.name)
+        # A node that was refused, and has been restarted since, is asked at once.
+        self._ask_again = {n: at for n, at in self._ask_again.items() if n in nodes and now < at}
+        new = nodes.keys() - self._ask_again.keys() - {site.node for site in self.sites}
+        found = self._greet({node: nodes[node] for node in new})
+        for details in sorted(found, key=lambda each: each["name"]):
+            self._seat(_site(details))
+
+    @property
+    def quorum(self) -> int:
+        return math.ceil(share_of(self.cfg.faults.quorum, len(self.sites)))
 
     def record(self) -> dict[str, Any]:
         assert self.spec
-        return {"spec": asdict(self.spec), "sites": [asdict(site) for site in self.sites]}
+        return {"run": self.run, "spec": asdict(self.spec), "sites": list(map(asdict, self.sites))}
 
-    def _greet(self, nodes: dict[int, str], strictly: bool = False) -> list[dict[str, Any]]:
+    def _seat(self, site: Site) -> None:
+        names = [each.name for each in self.sites]
+        if site.name not in names:
+            self.sites.append(site)
+            log.info("site %r joins", site.name)
+            return
+        place = names.index(site.name)
+        before = self.sites[place]
+        if before.registered and (before.node is not None or not site.registered):
+            assert site.node is not None
+            self._refuse(site.node, f"node {site.node}", f"the name {site.name!r} is taken")
+            return
+        if before.node is not None:  # it has died, and the SuperLink has yet to notice
+            self._ask_again[before.node] = math.inf
+        if before.device == site.device and self.cfg.runtime.precision == "auto":
+            site.precision = before.precision
+        self.sites[place] = site
+        log.info("site %r is back", site.name)
+
+    def _greet(self, nodes: dict[int, str]) -> list[Hello]:
         tasks = [Task("hello", self.cfg, self.spec, node=node) for node in nodes]
-        found = []
+        shape, found = self.spec or self.cfg.data, []
         for task, reply in self.link.exchange(tasks, self.timeout):
-            node, details = int(task.node or 0), reply.details
-            if reply.error is None:
-                name = nodes[node] or details["name"] or f"site-{details['id']}"
-                found.append(details | {"name": sorted_names([name])[0], "node": node})
+            node = int(task.node or 0)
+            label = canonical(nodes[node]) or f"node {node}"
+            try:
+                if reply.error is not None:
+                    raise BadUpdate(reply.error)
+                check_hello(reply.details, shape.size, shape.channels)
+            except BadUpdate as error:
+                self._refuse(node, label, str(error))
                 continue
-            problem = f"site {nodes[node] or node!r} cannot join: {reply.error}"
-            if strictly:
-                raise FedQuadError(problem)
-            log.warning("%s", problem)
-            self._refused[node] = time.monotonic() + ASK_AGAIN_AFTER
+            self.left_out.pop(label, None)
+            name = canonical(nodes[node] or reply.details["name"])
+            found.append(
+                reply.details | {"name": name, "registered": bool(nodes[node]), "node": node}
+            )
         return found
+
+    def _refuse(self, node: int, label: str, reason: str) -> None:
+        log.warning("site %r cannot join: %s", label, reason)
+        self.left_out[label] = reason
+        self._ask_again[node] = time.monotonic() + ASK_AGAIN_AFTER
+
+    def _require(self, wanted: int, found: list[Hello]) -> None:
+        if len(found) < wanted:
+            reasons = "; ".join(f"{name!r}: {why}" for name, why in [*self.left_out.items()][:5])
+            raise FedQuadError(f"only {len(found)} of {wanted} sites can join ({reasons})")
 
 
 def link_nodes(

@@ -1,22 +1,21 @@
-"""A real site: one client, whose images only its own operator can name."""
+"""A real site: one client, whose images only its own operator can name.
+
+All that a site sends is built here or in `Worker`. docs/privacy.md lists it.
+"""
 
 import copy
 import logging
-import re
 import socket
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from hashlib import sha256
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedquad_flwr.config.schema import DataConfig
-from fedquad_flwr.data.dataset import Dataset, Images
+from fedquad_flwr.data.dataset import Dataset, Images, some, sorted_names
 from fedquad_flwr.data.holdout import hold_out
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.errors import FedQuadError
@@ -24,56 +23,54 @@ from fedquad_flwr.evaluation import scores
 from fedquad_flwr.evaluation.classifiers import centre_logits
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.federation.messages import Reply, Task
+from fedquad_flwr.federation.site_settings import Refusal, SiteSettings, for_the_server
 from fedquad_flwr.federation.statistics import SITE_MIN_CLASS_COUNT, release
 from fedquad_flwr.federation.sums import BadUpdate
 from fedquad_flwr.federation.worker import Worker, site_stream
 from fedquad_flwr.hardware import cores
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.seeds import generator
-from fedquad_flwr.tensors import under
+from fedquad_flwr.tensors import Tensors, nest, under
 
 log = logging.getLogger(__name__)
 
 
-class Refusal(FedQuadError):
-    """An error worded for the server: it names no file."""
+class Disk(Protocol):
+    """What a site keeps. `run` tells one run, resumed or not, from every other."""
 
+    def put_state(self, run: str, state: Tensors) -> int:
+        """Returns a ticket for it."""
 
-@dataclass(frozen=True)
-class SiteSettings:
-    """From the SuperNode's own --node-config."""
+    def get_state(self, run: str, ticket: int) -> Tensors | None: ...
 
-    data_path: Path
-    output: Path
-    name: str | None = None
-    threads: int | None = None
-    min_class_count: int = SITE_MIN_CLASS_COUNT
+    def put_model(self, run: str, name: str, network: Network, centres: Tensor | None) -> None: ...
 
 
 class SiteWorker(Worker):
-    def __init__(
-        self, settings: SiteSettings, deliver: Callable[[Path, Network, Tensor | None], None]
-    ) -> None:
-        """`deliver(folder, network, centres)` stores the final model."""
+    """Serves one message: Flower starts a process for each."""
+
+    def __init__(self, settings: SiteSettings, disk: Disk) -> None:
         super().__init__(cores())
-        self.settings, self._deliver = settings, deliver
+        self.settings, self.disk = settings, disk
+        self._id = _digest(f"{socket.gethostname()}{settings.data_path}")
         self._loaded: dict[tuple[Any, ...], Dataset] = {}
+        self._lost_state = False
 
     def handle(self, task: Task) -> Reply:
-        runtime = replace(
-            task.cfg.runtime, threads=self.settings.threads or task.cfg.runtime.threads
-        )
+        threads = self.settings.threads or task.cfg.runtime.threads
+        cfg = replace(task.cfg, runtime=replace(task.cfg.runtime, threads=threads))
         details = task.details | {"geometry": False}
-        cfg = replace(task.cfg, runtime=runtime)
         return super().handle(replace(task, cfg=cfg, details=details, clients=task.clients[:1]))
 
     def on_hello(self, task: Task) -> Reply:
-        dataset, reply = self.dataset(task), super().on_hello(task)
+        if task.cfg.runtime.device == "cuda" and not torch.cuda.is_available():
+            raise Refusal("runtime.device=cuda, but it has no GPU")
+        dataset, reply = self._own(task), super().on_hello(task)
         _, size, _, channels = dataset.train.pixels.shape
+        del reply.details["code"]  # Flower brings the server's own
         reply.details |= {
-            "name": self.settings.name,
-            "id": _digest(f"{self._machine}{self.settings.data_path}"),
-            "machine": self._machine,
+            "name": self.settings.name or f"site-{self._id}",
+            "machine": _digest(socket.gethostname()),
             "classes": dataset.classes,
             "size": size,
             "channels": channels,
@@ -82,6 +79,11 @@ class SiteWorker(Worker):
             "test_images": len(dataset.test),
             "min_class_count": self.min_class_count(task),
         }
+        return reply
+
+    def on_train(self, task: Task) -> Reply:
+        reply = super().on_train(task)
+        reply.details["lost_state"] = self._lost_state
         return reply
 
     def on_centres(self, task: Task) -> Reply:
@@ -96,85 +98,100 @@ class SiteWorker(Worker):
         dataset, centres = self.dataset(task), task.tensors.get("centres")
         images, index = dataset.test, np.arange(len(dataset.test))
         if task.details.get("validation"):
-            images, index = dataset.train, np.flatnonzero(self._held_out(task, dataset))
+            images, index = dataset.train, np.flatnonzero(_held_out(task, dataset))
         network, embeddings = self._embed(task, images, index)
-        with torch.no_grad():
-            logits = (
-                network.head(embeddings) if network.head else centre_logits(embeddings, centres)
-            )  # type: ignore[arg-type]
+        if network.head is None:
+            assert centres is not None
+            logits = centre_logits(embeddings, centres)
+        else:
+            logits = network.head(embeddings).detach()
         labels, classes = torch.tensor(images.labels[index]), len(dataset.classes)
         counts = {"confusion": scores.confusion(labels, logits.argmax(1), classes)}
-        # With few images of a class, a histogram of scores would show single images.
-        if classes == 2 and task.details.get("final"):
+        if "final" not in task.details:
+            return Reply(tensors=counts)
+        if classes == 2:
             positive = int(task.details["positive"])
-            found = scores.score_histograms(scores.log_odds(logits, positive), labels == positive)
-            counts["histograms"] = found * (
-                found.sum(1, keepdim=True) >= self.min_class_count(task)
-            )
-        if name := task.details.get("final"):
-            folder = self.settings.output / re.sub(r"[^\w-]", "_", str(name))[:200]
-            self._deliver(folder, network, centres)
-        return Reply(tensors=counts)
+            odds = scores.log_odds(logits, positive)
+            found = scores.score_histograms(odds, labels == positive)
+            # With few images of a class, a histogram of scores would show single images.
+            enough = found.sum(1, keepdim=True) >= self.min_class_count(task)
+            counts["histograms"] = found * enough
+        try:
+            self.disk.put_model(task.details["run"], task.details["final"], network, centres)
+        except OSError as error:
+            log.error("The final model cannot be stored: %s", error)
+            return Reply({"stored": False}, counts)
+        return Reply({"stored": True}, counts)
 
     def dataset(self, task: Task) -> Dataset:
-        """Of the server's data settings, only the shape and the held-out share count here."""
-        wanted, spec = task.cfg.data, task.spec
-        shape = (spec.size, spec.channels) if spec else (wanted.size, wanted.channels)
-        if shape not in self._loaded:
-            cfg = DataConfig("custom", str(self.settings.data_path), *shape, wanted.test_fraction)
-            try:
-                self._loaded[shape] = load_dataset(cfg)
-            except (FedQuadError, OSError) as error:
-                log.error("%s", error)
-                raise Refusal("its data cannot be read; run `fedquad check` at the site") from error
-        dataset = self._loaded[shape]
-        if len(dataset.train) < self.min_class_count(task):
-            raise Refusal(f"it has fewer than {self.min_class_count(task)} training images")
-        if spec and not set(dataset.classes) <= set(spec.classes):
-            raise Refusal("it has classes that the sites did not agree on before round 1")
-        return dataset.relabelled(spec.classes) if spec else dataset
+        """The site's images, with the labels that the sites agreed on."""
+        dataset = self._own(task)
+        if task.spec is None:
+            return dataset
+        if new := sorted_names(set(dataset.classes) - set(task.spec.classes)):
+            raise Refusal(f"it has classes that no site had before round 1: {some(new)}")
+        return dataset.relabelled(task.spec.classes)
 
     def images_of(self, task: Task, dataset: Dataset, client: int) -> np.ndarray:
-        return np.flatnonzero(~self._held_out(task, dataset))
+        index = np.flatnonzero(~_held_out(task, dataset))
+        if len(index) < self.min_class_count(task):
+            raise Refusal(f"it has fewer than {self.min_class_count(task)} training images")
+        return index
 
     def stream_of(self, task: Task, dataset: Dataset, client: int) -> int:
         return site_stream(dataset, self.images_of(task, dataset, client))
 
     def min_class_count(self, task: Task) -> int:
-        return max(
-            SITE_MIN_CLASS_COUNT, self.settings.min_class_count, super().min_class_count(task)
-        )
+        asked = super().min_class_count(task)
+        return max(SITE_MIN_CLASS_COUNT, self.settings.min_class_count, asked)
 
     def explain(self, error: Exception) -> str:
-        """Any other error's text may hold a path, so it stays in the site's log."""
-        if isinstance(error, Refusal | BadUpdate):
-            return str(error)
-        log.error("A task failed", exc_info=error)
-        return f"{type(error).__name__}; the site's log has the details"
+        return str(error) if isinstance(error, BadUpdate) else for_the_server(error)
 
-    @cached_property
-    def _machine(self) -> str:
-        return _digest(socket.gethostname())
+    def _train(self, task: Task, dataset: Dataset, client: int) -> tuple[Tensors, Tensors, int]:
+        """The client's state stays here, and the server's checkpoint holds a ticket for it.
 
-    def _held_out(self, task: Task, dataset: Dataset) -> np.ndarray:
-        train, fraction = dataset.train, task.cfg.eval.validation
-        if not fraction:
-            return np.zeros(len(train), bool)
-        return hold_out(
-            train.labels, train.groups, fraction, generator(task.cfg.seed, "validation")
-        )
+        An optimiser's moments show the last few images, and a method may keep a row per image.
+        """
+        run, own = f"{task.details['run']}-{self._id}", f"state/{client}"
+        tensors = dict(task.tensors)
+        if (ticket := tensors.pop(f"{own}/ticket", None)) is not None:
+            state = self.disk.get_state(run, int(ticket))
+            self._lost_state = state is None
+            tensors |= nest(own, state or {})
+        update, state, images = super()._train(replace(task, tensors=tensors), dataset, client)
+        if state:
+            state = {"ticket": torch.tensor(self.disk.put_state(run, state))}
+        return update, state, images
+
+    def _own(self, task: Task) -> Dataset:
+        """Of the server's data settings, only the shape and the held-out share count here."""
+        shape = task.spec or task.cfg.data
+        wanted = (shape.size, shape.channels, task.cfg.data.test_fraction)
+        if wanted not in self._loaded:
+            try:
+                cfg = DataConfig("custom", str(self.settings.data_path), *wanted)
+                self._loaded[wanted] = load_dataset(cfg)
+            except (FedQuadError, OSError) as error:
+                log.error("%s", error)
+                raise Refusal("its data cannot be read; the site's log says why") from error
+        return self._loaded[wanted]
 
     def _embed(self, task: Task, images: Images, index: np.ndarray) -> tuple[Network, Tensor]:
         """In fp32, as `fedquad predict` does. The network comes back on the CPU."""
-        runtime = replace(task.cfg.runtime, precision="fp32")
-        torch.set_num_threads(runtime.threads or 1)
-        with self.replicas(
-            replace(task, cfg=replace(task.cfg, runtime=runtime))
-        ).borrow() as replica:
+        cfg = replace(task.cfg, runtime=replace(task.cfg.runtime, precision="fp32"))
+        torch.set_num_threads(cfg.runtime.threads or 1)
+        with self.replicas(replace(task, cfg=cfg)).borrow() as replica:
             replica.load(under("weights", task.tensors))
             embeddings = embed(replica.network, images.pixels, index).cpu()
             return copy.deepcopy(replica.network).cpu(), embeddings
 
 
+def _held_out(task: Task, dataset: Dataset) -> np.ndarray:
+    """The validation images, as a simulation draws them. A greeting only counts them."""
+    rng = generator(task.cfg.seed, "validation", client=task.clients[0] if task.clients else 0)
+    return hold_out(dataset.train.labels, dataset.train.groups, task.cfg.eval.validation, rng)
+
+
 def _digest(text: str) -> str:
-    return sha256(text.encode()).hexdigest()[:8]
+    return sha256(text.encode(errors="replace")).hexdigest()[:8]

@@ -1,6 +1,7 @@
 """Real sites, as the server sees them. It holds no images, and gets counts."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,18 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.dataset import some
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import scores
-from fedquad_flwr.federation.messages import Link, Task
+from fedquad_flwr.federation.messages import Link, Reply, Task
 from fedquad_flwr.federation.population import Evaluation, Population, model_spec, positive_class
 from fedquad_flwr.federation.roster import Roster
-from fedquad_flwr.federation.selection import threads_per_client
-from fedquad_flwr.federation.statistics import class_means
+from fedquad_flwr.federation.selection import MOST_THREADS, threads_per_client
+from fedquad_flwr.federation.statistics import class_means, release
 from fedquad_flwr.federation.sums import BadUpdate, WeightedSum
+from fedquad_flwr.federation.vetting import Rehearsal, check_counts, check_shapes
 from fedquad_flwr.models.spec import ModelSpec
-from fedquad_flwr.tensors import Tensors, nest
+from fedquad_flwr.tensors import Tensors, nest, under
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +33,13 @@ class Sites(Population):
     def __init__(self, cfg: Config, link: Link, record: dict[str, Any] | None = None) -> None:
         if cfg.eval.local_models:
             raise FedQuadError("eval.local_models needs pooled test images, so only a simulation")
+        if cfg.data.path:
+            log.warning("data.path is not used: each site names its own images")
         self.link, self.timeout = link, cfg.faults.round_timeout or ROUND_TIMEOUT
         self.roster = Roster(cfg, link, self.timeout)
         if record:
             self.spec = ModelSpec.from_json(record["spec"])
-            self.roster.reassemble(self.spec, record["sites"])
+            self.roster.reassemble(self.spec, record)
         else:
             self.spec = model_spec(cfg, *self.roster.assemble())
             self.roster.spec = self.spec
@@ -43,7 +48,17 @@ class Sites(Population):
         self.cfg = replace(cfg, data=data, clients=cfg.clients or len(self.roster.sites))
         self._positive = positive_class(cfg, self.spec.classes)
         self.replica = self.initial_replica(self.spec)
+        self._rehearsal = Rehearsal(cfg, self.spec)
+        self._without_centre: list[str] = []
         self._count()
+
+    def greet(self) -> None:
+        for site in self.roster.sites:
+            log.info(
+                "site %r: %s training and %s test images, %s in %s",
+                site.name, f"{site.train_images:,}", f"{site.test_images:,}", site.device,
+                site.precision,
+            )  # fmt: skip
 
     def refresh(self) -> None:
         self.roster.admit()
@@ -58,20 +73,30 @@ class Sites(Population):
             return None
         shared = sum(other.machine == site.machine for other in self.roster.sites) > 1
         # Sites on one machine share its cores, as they would in a simulation.
-        threads = threads_per_client(self.cfg, self.sizes, site.cores) if shared else site.cores
+        alone = min(site.cores, MOST_THREADS)
+        threads = threads_per_client(self.cfg, self.sizes, site.cores) if shared else alone
         runtime = replace(
             task.cfg.runtime,
             threads=task.cfg.runtime.threads or threads,
             device=site.device,
             precision=site.precision,
         )
-        return replace(task, cfg=replace(task.cfg, runtime=runtime), node=site.node)
+        cfg, details = replace(task.cfg, runtime=runtime), task.details | {"run": self.roster.run}
+        return replace(task, cfg=cfg, details=details, node=site.node)
+
+    def inspect(self, task: Task, reply: Reply, sent: Tensors) -> None:
+        [client] = task.clients
+        check_shapes(under("update", reply.tensors), self._rehearsal.shapes(task.round, sent))
+        if state := under(f"state/{client}", reply.tensors):
+            check_shapes(state, {"ticket": ()})
+        if reply.details.get("lost_state"):
+            log.warning("%s has lost its client state, and began it anew", self.name(client))
 
     def evaluate(self, weights: Tensors, final: bool, previous: Tensor | None) -> Evaluation:
         details: dict[str, Any] = {"positive": self._positive}
         if final:
             details["final"] = Path(str(self.cfg.output)).name
-        centres, counts = self._score(weights, self._everyone, details)
+        centres, counts = self._score_everywhere(weights, details)
         total = self._total(counts, "confusion")
         summary = scores.accuracies({"head": total} if self.spec.head else {})
         summary |= {"separation": None, "embedding": None}
@@ -84,21 +109,29 @@ class Sites(Population):
             site.name: {
                 "train_images": site.train_images,
                 "test_images": site.test_images,
-                "accuracy": scores.accuracy(counts[n]["confusion"]) if n in counts else None,
-                "has_model": final and n in counts,
+                "accuracy": scores.accuracy(counts[n].tensors["confusion"])
+                if n in counts
+                else None,
+                "has_model": n in counts and counts[n].details.get("stored") is True,
             }
             for n, site in enumerate(self.roster.sites)
         }
+        for name, row in summary["sites"].items():
+            if final and not row["has_model"]:
+                log.warning("site %r lacks the final model: resume the run to send it again", name)
         analysis = {f"confusion_{'head' if self.spec.head else 'centres'}": total.numpy()}
         return Evaluation(summary, analysis, train_centres=centres)
 
     def validate(self, weights: Tensors) -> float:
-        _, counts = self._score(weights, self._everyone, {"validation": True})
+        _, counts = self._score_everywhere(weights, {"validation": True})
         return scores.accuracy(self._total(counts, "confusion")) or 0.0
 
     def score_alone(self, client: int, weights: Tensors) -> dict[str, float | None]:
         """One site's model is never sent to another."""
-        _, counts = self._score(weights, [client], {})
+        tensors = nest("weights", weights)
+        if not self.spec.head:
+            tensors["centres"] = self._centres(tensors, [client])
+        counts = self._score(tensors, [client], {})
         return {"own": scores.accuracy(self._total(counts, "confusion")), "all": None}
 
     def describe(self) -> dict[str, Any]:
@@ -110,6 +143,7 @@ class Sites(Population):
             "precision": ", ".join(sorted({site.precision for site in sites})),
             "min_class_count": min(site.min_class_count for site in sites),
             "site_names": [site.name for site in sites],
+            "left_out": self.roster.left_out,
         }
 
     def record(self) -> dict[str, Any]:
@@ -118,55 +152,84 @@ class Sites(Population):
     def key(self, client: int) -> str:
         return self.roster.sites[client].name
 
-    @property
-    def _everyone(self) -> list[int]:
-        return list(range(len(self.sizes)))
-
     def _count(self) -> None:
         self.sizes = np.array([site.train_images for site in self.roster.sites])
 
-    def _score(
-        self, weights: Tensors, clients: list[int], details: dict[str, Any]
-    ) -> tuple[Tensor | None, dict[int, Tensors]]:
+    def _score_everywhere(
+        self, weights: Tensors, details: dict[str, Any]
+    ) -> tuple[Tensor | None, dict[int, Reply]]:
         """A model without a head first needs the class centres."""
         self.refresh()
-        tensors, classes = nest("weights", weights), len(self.spec.classes)
+        tensors, everyone = nest("weights", weights), list(range(len(self.sizes)))
         if not self.spec.head:
-            tensors["centres"] = self._centres(tensors, clients)
-        shapes = {"confusion": (classes, classes), "histograms": (2, scores.BINS)}
-        counts = {}
-        for client, found in self._ask("score", clients, details, tensors).items():
-            if "confusion" in found and all(shapes.get(n) == t.shape for n, t in found.items()):
-                counts[client] = found
-            else:
-                log.warning("%s is left out of the scores: wrong shapes", self.name(client))
+            tensors["centres"] = self._centres(tensors, everyone)
+            self._check_centres(tensors["centres"])
+        counts = self._score(tensors, everyone, details)
+        if len(counts) < self.roster.quorum:
+            raise FedQuadError(
+                f"{len(counts)} of {len(everyone)} sites scored the model, and the quorum is "
+                f"{self.roster.quorum}"
+            )
         return tensors.get("centres"), counts
 
+    def _score(
+        self, tensors: Tensors, clients: list[int], details: dict[str, Any]
+    ) -> dict[int, Reply]:
+        def take(client: int, counts: Tensors) -> None:
+            check_counts(counts, len(self.spec.classes), "final" in details)
+
+        if "centres" in tensors and tensors["centres"].isnan().all():
+            return {}
+        return self._ask("score", clients, details, tensors, take)
+
     def _centres(self, weights: Tensors, clients: list[int]) -> Tensor:
+        """A row of NaN for a class that nobody released."""
         total = WeightedSum(int(self.sizes.sum()))
-        for client, released in self._ask("centres", clients, {}, weights).items():
-            try:
-                total.add(released, int(self.sizes[client]))
-            except BadUpdate as error:
-                log.warning("%s is left out of the class centres: %s", self.name(client), error)
-        if not total.images:
-            raise FedQuadError("no site delivered class centres")
-        return class_means(total.mean())["centres"]
+        rows = {"centres": torch.zeros(1, self.spec.embedding)}
+        nothing = release(rows, torch.tensor([0]), len(self.spec.classes), min_count=2)
+
+        def take(client: int, released: Tensors) -> None:
+            check_shapes(released, {name: tuple(each.shape) for name, each in nothing.items()})
+            total.add(released, int(self.sizes[client]))
+
+        self._ask("centres", clients, {}, weights, take)
+        return class_means(total.mean() if total.images else nothing)["centres"]
+
+    def _check_centres(self, centres: Tensor) -> None:
+        absent = centres.isnan().any(1).tolist()
+        names = [name for name, lacks in zip(self.spec.classes, absent, strict=True) if lacks]
+        why = "no site that answered has privacy.min_class_count images"
+        if all(absent):
+            raise FedQuadError(f"a method without a head needs class centres, but {why} of a class")
+        if names and names != self._without_centre:
+            log.warning("%s can never be predicted: %s of each", some(names), why)
+        self._without_centre = names
 
     def _ask(
-        self, kind: str, clients: list[int], details: dict[str, Any], tensors: Tensors
-    ) -> dict[int, Tensors]:
+        self,
+        kind: str,
+        clients: list[int],
+        details: dict[str, Any],
+        tensors: Tensors,
+        take: Callable[[int, Tensors], None],
+    ) -> dict[int, Reply]:
+        """The replies that `take` doesn't refuse."""
         tasks = [Task(kind, self.cfg, self.spec, 0, [each], details, tensors) for each in clients]
         answers, reasons = {}, dict.fromkeys(clients, "not connected")
         for task, reply in self.link.exchange(filter(None, map(self.address, tasks)), self.timeout):
-            if reply.error is None:
-                answers[task.clients[0]] = reply.tensors
-            reasons[task.clients[0]] = str(reply.error)
+            [client] = task.clients
+            try:
+                if reply.error is not None:
+                    raise BadUpdate(reply.error)
+                take(client, reply.tensors)
+                answers[client] = reply
+            except BadUpdate as error:
+                reasons[client] = str(error)
         for client in sorted(reasons.keys() - answers.keys()):
             log.warning("%s is left out of the scores: %s", self.name(client), reasons[client])
         return answers
 
-    def _total(self, counts: dict[int, Tensors], name: str) -> Tensor:
+    def _total(self, counts: dict[int, Reply], name: str) -> Tensor:
         shape = (2, scores.BINS) if name == "histograms" else (len(self.spec.classes),) * 2
         zero = torch.zeros(shape, dtype=torch.int64)
-        return sum((each[name].long() for each in counts.values() if name in each), zero)
+        return sum((each.tensors[name] for each in counts.values()), zero)

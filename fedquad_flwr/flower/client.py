@@ -1,15 +1,15 @@
 """The ClientApp: hands each message to this process's worker."""
 
+import gc
 import sys
 import threading
 from functools import cache
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from flwr.app import Context, Message
+from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.federation.site_settings import for_the_server, read_node_config
 from fedquad_flwr.flower.logs import log_through_flower
 
 if TYPE_CHECKING:
@@ -30,38 +30,39 @@ def build_client_app() -> ClientApp:
 
 
 def serve(message: Message, context: Context) -> Message:
-    from fedquad_flwr.federation.messages import Reply
-    from fedquad_flwr.flower.codec import decode_task, encode_reply
-
-    try:
-        reply = _worker(context.node_config).handle(decode_task(message.content))
-    except FedQuadError as error:
-        reply = Reply(error=str(error))
-    return Message(encode_reply(reply), reply_to=message)
-
-
-def _worker(node_config: dict[str, Any]) -> "Worker":
     """Nothing that the server sends decides whether this is a real site."""
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
+        cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
         with _ONE_WORKER:
-            return _virtual_worker(
-                int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
-            )
-    if not node_config.get("data-path"):
-        raise FedQuadError("its SuperNode needs --node-config \"data-path='DIR'\"")
-    from fedquad_flwr.federation.site import SiteSettings, SiteWorker
-    from fedquad_flwr.runs.delivery import deliver
-
+            worker = _virtual_worker(cores)
+        return _answer(worker, message)
+    if not message.content:  # the server only asks whether this node answers again
+        return Message(RecordDict(), reply_to=message)
     log_through_flower()
-    settings = SiteSettings(
-        Path(node_config["data-path"]).expanduser().resolve(),
-        Path(node_config.get("output", "outputs")).expanduser().resolve(),
-        node_config.get("site-name"),
-        node_config.get("threads"),
-        node_config.get("min-class-count", 0),
-    )
-    return SiteWorker(settings, deliver)
+    try:
+        return _answer(_site_worker(context), message)
+    except Exception as error:  # Flower would send its text, paths and all
+        return Message(Error(0, for_the_server(error)), reply_to=message)
+
+
+def _answer(worker: "Worker", message: Message) -> Message:
+    from fedquad_flwr.flower.codec import decode_task, encode_reply
+
+    return Message(encode_reply(worker.handle(decode_task(message.content))), reply_to=message)
+
+
+def _site_worker(context: Context) -> "Worker":
+    settings = read_node_config(context.node_config)
+    # Every message pays for these imports, and the collector would search them again and again.
+    gc.disable()
+    try:
+        from fedquad_flwr.federation.site import SiteWorker
+        from fedquad_flwr.runs.delivery import SiteDisk
+    finally:
+        gc.freeze()
+        gc.enable()
+    return SiteWorker(settings, SiteDisk(settings.output))
 
 
 @cache

@@ -28,7 +28,8 @@ def decode_task(content: RecordDict) -> Task:
     header, tensors = _decode(content)
     spec = header["spec"] and ModelSpec.from_json(header["spec"])
     cfg = from_dict(Config, header["cfg"])
-    return Task(**header | {"cfg": cfg, "spec": spec, "tensors": tensors})
+    header.update(cfg=cfg, spec=spec, tensors=tensors)
+    return Task(**header)
 
 
 def encode_reply(reply: Reply) -> RecordDict:
@@ -38,10 +39,18 @@ def encode_reply(reply: Reply) -> RecordDict:
 def decode_reply(content: RecordDict) -> Reply:
     try:
         header, tensors = _decode(content)
-        error = header["error"]
-        return Reply(dict(header["details"]), tensors, None if error is None else str(error))
-    except (KeyError, TypeError, ValueError, SafetensorError):
+        details, error = dict(header["details"]), header["error"]
+        if isinstance(outcomes := details.get("outcomes"), list):
+            details["outcomes"] = [e if type(e) is int else printable(e) for e in outcomes]
+        return Reply(details, tensors, None if error is None else printable(error))
+    except (KeyError, TypeError, ValueError, RuntimeError, SafetensorError):
         return Reply(error="its reply is malformed")
+
+
+def printable(reason: object) -> str:
+    """A node's words, as part of one line of our log."""
+    words = "".join(each if each.isprintable() else " " for each in str(reason)[:2000]).split()
+    return " ".join(words)
 
 
 def _encode(header: dict[str, Any], tensors: Tensors) -> RecordDict:

@@ -2,21 +2,25 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import count, islice
 from typing import TYPE_CHECKING
 
-from flwr.app import Message, MessageType
+from flwr.app import Message, MessageType, RecordDict
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedquad_flwr.federation.messages import Reply, Task
-from fedquad_flwr.flower.codec import decode_reply, encode_task
+from fedquad_flwr.flower.codec import decode_reply, encode_task, printable
 
 if TYPE_CHECKING:
     from fedquad_flwr.flower.engine import Engine
 
 POLL_SECONDS = 0.2  # at a real SuperLink; a simulation says when a reply is there
+SILENCES = 2  # time limits in a row that a site may miss before we stop waiting for it
+PING_SECONDS = 86_400.0
 
 
 class Courier:
@@ -24,11 +28,17 @@ class Courier:
         self.grid, self.engine = grid, engine
         self._open: list[tuple[Message, Task]] = []
         self._turn = count()
+        self._silences = Counter[int]()
+        self._pings: dict[str, int] = {}  # by message, the hanging node that has yet to answer
 
     def nodes(self) -> dict[int, str]:
+        """A site that hangs counts as away until it answers, or each round would wait for it."""
         if self.engine:
             return dict.fromkeys(self._simulated_nodes, "")
-        return {node.node_id: node.name for node in self.grid.get_nodes()}
+        for reply in self.grid.pull_messages(list(self._pings)) if self._pings else []:
+            self._pings.pop(reply.metadata.reply_to_message_id, None)
+        hanging = set(self._pings.values())
+        return {n.node_id: n.name for n in self.grid.get_nodes() if n.node_id not in hanging}
 
     def address(self, task: Task, timeout: float | None) -> Message:
         """A task for no node in particular goes to the simulated nodes in turn."""
@@ -50,9 +60,11 @@ class Courier:
         in flight as its workers can use, so memory doesn't grow with the round."""
         deadline = time.monotonic() + (timeout or math.inf)
         waiting, pending = iter(messages), set[str]()
-        while time.monotonic() < deadline:
+        late = False
+        while not late:  # one last look when the time is up: a slow upload may have held us
+            late = time.monotonic() >= deadline
             room = self.engine.capacity() - len(pending) if self.engine else None
-            for message in islice(waiting, room):
+            for message in islice(waiting, 0 if late else room):
                 pending.update(filter(None, self.grid.push_messages([message])))
             if not pending:
                 return
@@ -63,21 +75,45 @@ class Courier:
                 if reply.metadata.reply_to_message_id in pending:
                     pending.remove(reply.metadata.reply_to_message_id)
                     yield reply
-            if replies:
+            if replies or late:
                 continue
             if self.engine:
                 self.engine.wait_for_reply(seen)
             else:
                 time.sleep(POLL_SECONDS)
 
+    def exchange(
+        self, tasks: Iterable[Task], timeout: float | None
+    ) -> Iterator[tuple[Task, Reply]]:
+        """The caller may start another exchange on a reply, so each has its own open tasks."""
+        outer, self._open = self._open, []
+        try:
+            messages = (self.address(task, timeout) for task in tasks)
+            yield from self.match(self.deliver(messages, timeout))
+        finally:
+            self._open = outer
+
     def match(self, replies: Iterable[Message]) -> Iterator[tuple[Task, Reply]]:
         """Each reply with its task, and then the tasks that got none."""
         for reply in replies:
             ids = [message.metadata.message_id for message, _ in self._open]
-            _, task = self._open.pop(ids.index(reply.metadata.reply_to_message_id))
+            message, task = self._open.pop(ids.index(reply.metadata.reply_to_message_id))
+            if reply.has_error() and reply.error.code == ErrorCode.MESSAGE_UNAVAILABLE:
+                yield task, self._unanswered(message)  # the SuperLink saw the time run out first
+                continue
+            del self._silences[message.metadata.dst_node_id]
             yield task, _failure(reply) if reply.has_error() else decode_reply(reply.content)
         while self._open:
-            yield self._open.pop()[1], Reply(error="no answer in time")
+            message, task = self._open.pop()
+            yield task, self._unanswered(message)
+
+    def _unanswered(self, message: Message) -> Reply:
+        node = message.metadata.dst_node_id
+        self._silences[node] += 1
+        if not self.engine and self._silences[node] >= SILENCES:
+            ping = Message(RecordDict(), node, MessageType.QUERY, ttl=PING_SECONDS)
+            self._pings |= dict.fromkeys(filter(None, self.grid.push_messages([ping])), node)
+        return Reply(error="no answer in time")
 
     @cached_property
     def _simulated_nodes(self) -> list[int]:
@@ -87,4 +123,6 @@ class Courier:
 
 
 def _failure(reply: Message) -> Reply:
-    return Reply(error=" ".join(str(reply.error.reason).split())[-300:])
+    if reply.error.code == ErrorCode.NODE_UNAVAILABLE:
+        return Reply(error="its SuperNode has gone offline")
+    return Reply(error=printable(str(reply.error.reason)[-300:]))

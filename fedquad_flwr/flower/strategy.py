@@ -67,5 +67,4 @@ class FedQuadStrategy(Strategy):
     def exchange(
         self, tasks: Iterable[Task], timeout: float | None
     ) -> Iterator[tuple[Task, Reply]]:
-        messages = (self.courier.address(task, timeout) for task in tasks)
-        return self.courier.match(self.courier.deliver(messages, timeout))
+        return self.courier.exchange(tasks, timeout)

@@ -1,22 +1,71 @@
-"""The final model, stored at a real site."""
+"""A real site's own files: the final model of each run, and the client's state between rounds."""
 
 import logging
+import re
+import secrets
 from itertools import count
 from pathlib import Path
 
+from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor
 
+from fedquad_flwr.files import write_atomically
 from fedquad_flwr.models.network import Network
-from fedquad_flwr.runs.folder import MODEL
 from fedquad_flwr.runs.model_file import save_model
+from fedquad_flwr.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
+RUN_ID = "run-id"
 
-def deliver(folder: Path, network: Network, centres: Tensor | None) -> None:
-    """An earlier model of the same name stays: this one goes to NAME_2, and so on."""
-    folders = (folder if n == 1 else folder.with_name(f"{folder.name}_{n}") for n in count(1))
-    free = next(each for each in folders if not (each / MODEL).exists())
-    free.mkdir(parents=True, exist_ok=True)
-    save_model(free / MODEL, network, centres, "fp32")
-    log.info("The final model is in %s", free)
+
+class SiteDisk:
+    def __init__(self, output: Path) -> None:
+        self.output = output
+
+    def put_state(self, run: str, state: Tensors) -> int:
+        ticket = secrets.randbits(63)
+        write_atomically(self._states(run) / f"{ticket}.safetensors", save(state))
+        return ticket
+
+    def get_state(self, run: str, ticket: int) -> Tensors | None:
+        """The server only sends a ticket that it has checkpointed, so the other states can go."""
+        path = self._states(run) / f"{ticket}.safetensors"
+        try:
+            state = load(path.read_bytes())
+        except (FileNotFoundError, SafetensorError):
+            log.warning("%s is missing or damaged: training goes on without it", path)
+            return None
+        for other in set(path.parent.iterdir()) - {path}:
+            other.unlink()
+        return state
+
+    def put_model(self, run: str, name: str, network: Network, centres: Tensor | None) -> None:
+        """A resumed run replaces its own model. Another run of that name gets NAME_2, and so on."""
+        from fedquad_flwr.runs.folder import MODEL  # loads YAML, which no other message needs
+
+        names = (_plain(name) + (f"_{n}" if n > 1 else "") for n in count(1))
+        self.output.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.output / ".lock"):  # sites on one machine may share `output`
+            folder = next(self.output / n for n in names if _is_for(run, self.output / n))
+            folder.mkdir(exist_ok=True)
+            write_atomically(folder / RUN_ID, run)
+            save_model(folder / MODEL, network, centres, "fp32")
+        log.info("The final model is in %s", folder)
+
+    def _states(self, run: str) -> Path:
+        folder = self.output / ".state" / _plain(run)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        return folder
+
+
+def _is_for(run: str, folder: Path) -> bool:
+    marker = folder / RUN_ID
+    return not folder.exists() or (marker.is_file() and marker.read_text() == run)
+
+
+def _plain(name: str) -> str:
+    """The server's text, as the name of one visible folder."""
+    return re.sub(r"^\.|[^\w.,=-]", "_", name).encode()[:200].decode(errors="ignore") or "run"

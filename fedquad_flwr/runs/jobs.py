@@ -70,6 +70,8 @@ def place_sweep(jobs: list[Job], outputs: Path) -> tuple[Path, list[Config]]:
 def is_finished(cfg: Config) -> bool:
     folder = RunFolder(str(cfg.output))
     done = bool(cfg.resume) and folder.summary().get("status") == "finished"
+    sites = folder.summary().get("sites", {}).values()
+    done &= all(site.get("has_model", True) for site in sites)
     return done and folder.config().rounds == cfg.rounds
 
 

@@ -1,0 +1,120 @@
+"""What the server checks of a real site's replies before it uses them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data import limits
+from fedquad_flwr.data.dataset import Dataset, Images
+from fedquad_flwr.evaluation.scores import BINS
+from fedquad_flwr.federation.messages import Task
+from fedquad_flwr.federation.sums import BadUpdate
+from fedquad_flwr.federation.worker import Worker
+from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.tensors import Tensors
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def _whole(low: int, high: int) -> Callable[[Any], bool]:
+    return lambda value: type(value) is int and low <= value <= high
+
+
+def _is_name(value: Any) -> bool:
+    """JSON can carry half of a surrogate pair, which no file can hold."""
+    whole = isinstance(value, str) and value.encode(errors="replace").decode() == value
+    return whole and 0 < len(value) <= 1000
+
+
+def _are_classes(value: Any) -> bool:
+    listed = isinstance(value, list) and 0 < len(value) <= limits.MAX_CLASSES
+    return listed and all(map(_is_name, value))
+
+
+_HELLO: dict[str, Callable[[Any], bool]] = {
+    "name": _is_name,
+    "machine": _is_name,
+    "device": ("cpu", "cuda").__contains__,
+    "precision": ("fp32", "bf16").__contains__,
+    "cores": _whole(1, 1 << 20),
+    "classes": _are_classes,
+    "size": _whole(limits.MIN_SIZE, limits.MAX_SIZE),
+    "channels": _whole(1, limits.MAX_CHANNELS),
+    "train_images": _whole(1, limits.MAX_IMAGES),
+    "test_images": _whole(0, limits.MAX_IMAGES),
+    "min_class_count": _whole(1, limits.MAX_IMAGES),
+}
+
+
+def check_hello(details: dict[str, Any], size: int | None, channels: int | None) -> None:
+    """`size` and `channels` are those that the site was asked for, if any."""
+    wrong = [key for key, fits in _HELLO.items() if not fits(details.get(key))]
+    wrong = wrong or [
+        key
+        for key, fits in {
+            "size": size in (None, details["size"]),
+            "channels": channels in (None, details["channels"]),
+            "moments": _are_moments(details.get("moments"), details["channels"]),
+        }.items()
+        if not fits
+    ]
+    if wrong:
+        raise BadUpdate(f"its greeting is malformed ({wrong[0]})")
+
+
+def _are_moments(rows: Any, channels: int) -> bool:
+    if not isinstance(rows, list) or len(rows) != 3:
+        return False
+    if not all(isinstance(row, list) and len(row) == channels for row in rows):
+        return False
+    return all(
+        _whole(1, limits.MAX_IMAGES * limits.MAX_SIZE**2)(count)
+        and _whole(0, 255 * count)(total)
+        and _whole(0, 255 * total)(squares)
+        for count, total, squares in zip(*rows, strict=True)
+    )
+
+
+def check_shapes(found: Tensors, expected: Shapes) -> None:
+    for name, shape in expected.items():
+        if name not in found or found[name].shape != shape:
+            raise BadUpdate(f"its {name} has the wrong shape")
+    if len(found) > len(expected):
+        raise BadUpdate("it sent a tensor that nobody asked for")
+
+
+def check_counts(counts: Tensors, classes: int, final: bool) -> None:
+    histograms: Shapes = {"histograms": (2, BINS)} if final and classes == 2 else {}
+    check_shapes(counts, {"confusion": (classes, classes)} | histograms)
+    for name, each in counts.items():
+        if each.dtype != torch.int64 or each.min() < 0 or each.max() > limits.MAX_IMAGES:
+            raise BadUpdate(f"its {name} holds no counts")
+
+
+class Rehearsal(Worker):
+    """Learns what a round's update consists of, under any method, by a step on made-up images."""
+
+    def __init__(self, cfg: Config, spec: ModelSpec) -> None:
+        super().__init__(1)
+        runtime = replace(cfg.runtime, device="cpu", precision="fp32")
+        self.cfg = replace(cfg, local=replace(cfg.local, epochs=1), runtime=runtime)
+        self.spec, self._latest = spec, (0, Shapes())
+        labels = np.array([0, 0, 1, len(spec.classes) - 1])
+        shape = (len(labels), spec.size, spec.size, spec.channels)
+        images = Images(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8), labels)
+        self._made_up = Dataset(Path(), spec.classes, (), images, images, np.empty(0))
+
+    def shapes(self, round_: int, sent: Tensors) -> Shapes:
+        if self._latest[0] != round_:
+            task = Task("train", self.cfg, self.spec, round_, [0], {"geometry": False}, sent)
+            update = self._train(task, self._made_up, 0)[0]
+            self._latest = round_, {name: tuple(each.shape) for name, each in update.items()}
+        return self._latest[1]
+
+    def images_of(self, task: Task, dataset: Dataset, client: int) -> np.ndarray:
+        return np.arange(len(dataset.train))
