@@ -12,6 +12,8 @@ class Interrupted(FedQuadError):
         super().__init__("interrupted")
 
 
-def one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())
-    return text if isinstance(error, FedQuadError) else f"{type(error).__name__}: {text}"
+def describe(error: BaseException) -> str:
+    """Our own errors are kept whole: one may list files, a line each."""
+    if isinstance(error, FedQuadError):
+        return str(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -99,7 +99,7 @@ class VirtualClients(Population):
         return Evaluation(summary, analysis, scores.test_centres, scores.train_centres)
 
     def validate(self, weights: Tensors) -> float:
-        held_out = {"test": self.dataset.train, "test_index": self.split.validation}
+        held_out: Any = {"test": self.dataset.train, "test_index": self.split.validation}
         return _shipped_accuracy(self._score(weights, self.split.train, **held_out)) or 0.0
 
     def score_alone(self, client: int, weights: Tensors) -> dict[str, float | None]:

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from dataclasses import astuple
 from functools import lru_cache
 from typing import Any
@@ -37,10 +38,10 @@ GEOMETRY_IMAGES = 1000
 class Worker:
     """Serves virtual clients from the data cache. Several tasks may be in it at once."""
 
-    def __init__(self, cores: int) -> None:
+    def __init__(self, cores: int, open_data: Callable[[str], Dataset] = open_dataset) -> None:
         self.cores = cores
         self._lock = threading.Lock()
-        self._open = lru_cache(2)(open_dataset)
+        self._open = lru_cache(2)(open_data)
         self._replicas = lru_cache(8)(Replicas)
         self._stores: dict[tuple[Any, ...], ImageStore] = {}
 
@@ -153,7 +154,7 @@ def _geometry(replica: Replica, dataset: Dataset) -> torch.Tensor:
     index = subsample(len(dataset.test), GEOMETRY_IMAGES)
     embeddings = embed(replica.network, dataset.test.pixels, index)
     found = geometry(embeddings, torch.tensor(dataset.test.labels[index], device=replica.device))
-    return torch.tensor([value or 0.0 for value in astuple(found)])
+    return torch.tensor([value or 0.0 for value in astuple(found)])  # 0: fully collapsed
 
 
 def _moved(tensors: Tensors, device: str) -> Tensors:

@@ -34,7 +34,7 @@ def start_ray(address: str | None, init_args: dict[str, Any]) -> None:
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # Ray's coming default
-    options = {"logging_level": logging.ERROR} | init_args | {"log_to_driver": True}
+    options: dict[str, Any] = {"logging_level": logging.ERROR} | init_args
     if address:
         options = {key: value for key, value in options.items() if not key.startswith("num_")}
         try:
@@ -52,7 +52,7 @@ def start_ray(address: str | None, init_args: dict[str, Any]) -> None:
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # listen on loopback alone
         patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
     ):
-        ray.init("local", **options | {"include_dashboard": False})
+        ray.init("local", include_dashboard=False, **options)
 
 
 def place(

@@ -8,7 +8,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedquad_flwr.config.compose import anchor_paths, compose, split_overrides
 from fedquad_flwr.config.schema import Config, Job
-from fedquad_flwr.errors import FedQuadError, one_line
+from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.flower.logs import close_with, log_through_flower
 from fedquad_flwr.flower.prompt import prompt_directory
 from fedquad_flwr.flower.session import conduct
@@ -34,7 +34,7 @@ def _main(grid: Grid, context: Context) -> None:
         else:
             [line] = conduct([cfg], grid, engine)
     except (FedQuadError, OSError) as error:
-        line = f"failed: {one_line(error)}"
+        line = f"failed: {describe(error)}"
     close_with(line)
 
 
@@ -52,5 +52,8 @@ def _settle(line: str, grid: Grid, simulated: bool) -> Config:
     if simulated and grid.run.pending_at:
         folder = prompt_directory(grid.run.pending_at, line)
     overrides = split_overrides(line)
-    cfg = anchor_paths(compose(overrides, relative=True), folder)
+    # The default data set's shape is no guide to the sites' images.
+    chosen = simulated or any(each.startswith("data=") for each in overrides)
+    composed = compose(overrides if chosen else ["data=custom", *overrides], relative=True)
+    cfg = anchor_paths(composed, folder)
     return place_run(Job(cfg, overrides), (folder or Path.home() / "fedquad") / "outputs")

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.partition import DEFAULT_CLIENTS
-from fedquad_flwr.errors import FedQuadError, Interrupted, one_line
+from fedquad_flwr.errors import FedQuadError, Interrupted, describe
 from fedquad_flwr.federation.selection import MOST_THREADS, clients_per_round
 from fedquad_flwr.hardware import cores
 from fedquad_flwr.runs.folder import CHECKPOINT
@@ -61,7 +61,7 @@ def _attempt(cfg: Config, grid: Grid, engine: "Engine | None", label: str) -> st
     except Exception as error:
         if not isinstance(error, FedQuadError | OSError):
             log.exception("%sunexpected error", label)
-        line = f"failed: {one_line(error).rstrip('.')}."
+        line = f"failed: {describe(error).rstrip('.')}."
         if isinstance(error, Interrupted) or (Path(str(cfg.output)) / CHECKPOINT).exists():
             return f"{line} The run in {cfg.output} can be resumed."
         return f"{line} (output: {cfg.output})"

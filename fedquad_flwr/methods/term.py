@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from fedquad_flwr.objectives import Quadruplets
@@ -32,6 +33,9 @@ class Visit(Protocol):
     received: Tensors  # the global model: the vectors `parameters`, `buffers` and `counters`
     shared: Tensors  # the server's state, as `Term.merge` left it
     state: Tensors  # the client's own; what is in it at the end comes back on its next visit
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """The random stream of this seed, purpose, round and client."""
 
     def weights(self) -> Tensors:
         """A copy of the local model as it is now."""

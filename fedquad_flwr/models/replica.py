@@ -20,6 +20,8 @@ class Replica:
         self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.network.bf16 = bf16
         self.device = torch.device(device)
+        if self.device.type == "cuda":
+            torch.backends.cudnn.allow_tf32 = False  # or fp32 would keep only 10 bits
         parts: dict[str, Tensors] = {"parameters": {}, "buffers": {}, "counters": {}}
         for name, tensor in network.state_dict(keep_vars=True).items():
             if network.spec.frozen and name.startswith("backbone."):

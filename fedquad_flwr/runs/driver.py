@@ -14,7 +14,7 @@ from fedquad_flwr import __version__
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.partition import split_clients
-from fedquad_flwr.errors import FedQuadError, one_line
+from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.federation.alone import local_only
 from fedquad_flwr.federation.coordinator import Coordinator
 from fedquad_flwr.federation.messages import Link
@@ -48,7 +48,7 @@ def drive(cfg: Config, link: Link, label: str = "") -> dict[str, Any]:
             # A finished run stays finished if going on with it fails before any change.
             if folder.summary().get("status") != "finished":
                 with suppress(OSError):  # the disk may be full
-                    run.write_summary("failed", error=one_line(error))
+                    run.write_summary("failed", error=describe(error))
             raise
 
 
@@ -138,6 +138,8 @@ class _Run:
             return line, None
         if settings.validation:
             line["validation"] = self._validate()
+        if not self.link.simulated:  # sites store the final model, which may be an earlier one
+            last &= self.checkpoint.notes.get("best_round") in (None, state.round)
         evaluation = self.population.evaluate(state.weights, last, kept.get("centres"))
         line |= {key: evaluation.summary[key] for key in _PER_ROUND if key in evaluation.summary}
         if evaluation.test_centres is not None:
@@ -173,7 +175,9 @@ class _Run:
         best_round = self.checkpoint.notes.get("best_round")
         if final is None or best_round not in (None, state.round):
             final = population.evaluate(weights, True, None)
-        results = final.summary | {"untrained": self.floor, "quadruplet_share": _share(lines)}
+        results: dict[str, Any] = dict(
+            final.summary, untrained=self.floor, quadruplet_share=_share(lines)
+        )
         if best_round:
             results["best_round"] = best_round
         if self.cfg.eval.local_only:
@@ -183,7 +187,8 @@ class _Run:
                 row = {"train_images": int(population.sizes[client])}
                 sites.setdefault(population.key(client), row)["local_only"] = scores
         population.replica.load(weights)
-        save_model(path / MODEL, population.replica.network, final.train_centres, "fp32")
+        centres = None if population.spec.head else final.train_centres
+        save_model(path / MODEL, population.replica.network, centres, "fp32")
         arrays = io.BytesIO()
         np.savez_compressed(arrays, **final.analysis)  # type: ignore[arg-type]
         write_atomically(path / ANALYSIS, arrays.getvalue())

@@ -33,7 +33,11 @@ def load_model(path: Path) -> tuple[Network, Tensor | None, str]:
         if header["format"] > FORMAT:
             raise FedQuadError(f"{path} was written by a newer FedQuad: upgrade to open it")
         centres = tensors.pop("centres", None)
-        network = Network(ModelSpec.from_json(header["spec"]), pretrained=False)
+        spec = ModelSpec.from_json(header["spec"])
+        # Before anything is built, so that a false header can't make it allocate much.
+        if spec.embedding != len(tensors["embedding.bias"]) or spec.channels != len(spec.mean):
+            raise ValueError("its header doesn't match its weights")
+        network = Network(spec, pretrained=False)
         network.load_state_dict(tensors)
         return network.eval(), centres, header["precision"]
     except (SafetensorError, KeyError, ValueError, TypeError, RuntimeError) as error:
