@@ -1,6 +1,5 @@
 """A small run, made without Flower: an untrained backbone, and a head that is fitted to it."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -53,6 +52,3 @@ def project(tmp_path_factory):
 def in_project(project, monkeypatch):
     monkeypatch.chdir(project)
     monkeypatch.setenv("FEDQUAD_CACHE", str(project / "cache"))
-    log = logging.getLogger("fedquad_flwr")
-    for name in ("handlers", "propagate"):  # a command changes these
-        monkeypatch.setattr(log, name, getattr(log, name))

@@ -1,0 +1,58 @@
+"""Faults of a simulation on real Ray."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+from fedquad_flwr.flower.pool import place
+
+
+def test_a_killed_worker_then_ctrl_c_then_resume(
+    tmp_path, command, read_run, drive, quick, offspring
+):
+    settings = [*quick, "method=moon", "server=momentum", "participation=0.2", "rounds=25"]
+    process = subprocess.Popen(
+        ["fedquad", "train", *settings, "runtime.nodes=40", "output=run"],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    log = ""
+    for line in process.stderr:
+        log += line
+        if line.startswith("round  2/"):
+            workers = [each for each in offspring() if "ClientAppActor" in "".join(each.cmdline())]
+            workers[0].kill()
+        if line.startswith("round  6/"):
+            os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(60) == 130 and "Traceback" not in log, log
+    assert "a Ray worker died" in log and "can be resumed" in log
+    deadline = time.monotonic() + 10
+    while offspring() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not offspring()
+    run = read_run(tmp_path / "run")
+    assert run.summary["status"] == "failed" and len(run.lines) < 25
+
+    code, log = command("fedquad", "resume", "run", cwd=tmp_path)
+    assert code == 0, log
+    assert run.model == drive(*settings).model
+    assert [line["round"] for line in run.lines] == list(range(1, 26))
+    assert not any(line["missing"] for line in run.lines)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "asked", "gpus", "workers"),
+    [
+        ([{"CPU": 5}], {"num_cpus": 2}, False, [(2, 0), (2, 0), (1, 0)]),
+        ([{"CPU": 1}, {"CPU": 0}], {"num_cpus": 2}, False, [(1, 0)]),
+        ([{"CPU": 16, "GPU": 2}, {"CPU": 8}], {"num_cpus": 2, "num_gpus": 0}, True, [(2, 1)] * 2),
+        ([{"CPU": 4, "GPU": 1}], {"num_cpus": 2, "num_gpus": 0.25}, True, [(1, 0.25)] * 4),
+    ],
+)
+def test_placement(nodes, asked, gpus, workers):
+    assert [tuple(each.values()) for each in place(nodes, asked, gpus)] == workers

@@ -1,0 +1,88 @@
+import re
+import subprocess
+import sys
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import fedquad_flwr
+from fedquad_flwr.cli import main
+from fedquad_flwr.config.compose import compose, split_overrides
+from fedquad_flwr.config.schema import Config
+
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+
+
+def test_the_defaults_are_the_papers_and_the_schemas():
+    cfg = compose(["data=cifar10"])
+    assert replace(cfg, method={}, data=Config().data) == Config()
+    assert (cfg.rounds, cfg.local.epochs, cfg.local.batch_size, cfg.local.lr) == (20, 5, 128, 1e-3)
+    assert [cfg.method[key] for key in ("beta", "m1", "m2")] == [0.5, 1.0, 0.5]
+
+
+@pytest.mark.parametrize(("data", "mu"), [("cifar10", 5), ("cifar100", 1)])
+def test_moons_weight_follows_the_data(data, mu):
+    assert compose(["method=moon", f"data={data}"]).method["terms"]["contrast"]["weight"] == mu
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("round=3", "'round'"),
+        ("local.epoch=3", "local.epoch"),
+        ("+local.epoch=3", "local.epoch"),
+        ("method=fedquod", "fedquod"),
+        ("method.mu=1", "method.mu"),
+        ("method.beta=-1", "method.beta"),
+        ("method.m1=wide", "method.m1"),
+        ("method.sampler=online", "method.sampler"),
+        ("participation=0", "participation"),
+        ("participation=1.5", "participation"),
+        ("partition.alpha=nan", "partition.alpha"),
+        ("clients=2000000", "clients"),
+        ("rounds=2.5", "rounds"),
+        ("eval.patience=2", "eval.validation"),
+        ("seed=0,1", "-m"),
+        ("data.path=my images", None),
+        ("rounds", "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_starts_nothing(override, named, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if named is None:  # a space needs no quotes
+        assert compose([override]).data.path == str(tmp_path / "my images")
+        return
+    assert main(["train", override]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert named in line and not list(tmp_path.iterdir())
+
+
+def test_help_and_mistakes_import_neither_torch_nor_ray():
+    code = (
+        "import sys; from fedquad_flwr.cli import main; main(['train', 'rounds=-1']);"
+        "main(['train', '--cfg', 'job']); assert not {'torch', 'ray', 'flwr'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_one_string_of_overrides_splits_outside_quotes():
+    assert split_overrides(" a=1  b='x y' c=[1,2] ") == ["a=1", "b='x y'", "c=[1,2]"]
+
+
+def test_flowers_uv_has_nothing_to_install():
+    project = PROJECT["project"]
+    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    names = {re.split(r"[^\w-]", each)[0] for group in groups for each in group}
+    assert names - {"fedquad"} == set(PROJECT["tool"]["uv"]["exclude-dependencies"])
+    assert project["version"] == fedquad_flwr.__version__
+
+
+def test_the_core_imports_with_torch_and_numpy_alone():
+    absent = "flwr ray hydra omegaconf yaml sklearn PIL safetensors torchvision scipy matplotlib"
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent.split()} + ['rich', 'filelock']));"
+        "import fedquad_flwr.federation.in_process, benchmarks.cuda"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
