@@ -1,0 +1,157 @@
+"""A real SuperLink, nginx and SuperNodes, started by the commands of docs/deployment.md.
+
+Only the ports change, to free ones.
+"""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+PAGE = (CHECKOUT / "docs/deployment.md").read_text()
+COMMANDS = dict(re.findall(r"<!-- ([\w-]+) -->\n```bash\n(.*?)```", PAGE, re.DOTALL))
+PROGRAMS = ("bash", "openssl", "ssh-keygen", "/usr/sbin/nginx")
+PATIENCE = 300  # seconds; only a failure takes them
+
+
+def missing_programs(*more):
+    return [name for name in (*PROGRAMS, *more) if not shutil.which(name)]
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"still waiting for {what}"
+        time.sleep(0.1)
+
+
+class Program:
+    def __init__(self, command, folder, env, log):
+        self.log = log
+        with log.open("wb") as out:
+            self.process = subprocess.Popen(
+                command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=out
+            )
+
+    @property
+    def said(self):
+        return re.sub(r"\x1b\[[\d;]*m", "", self.log.read_text(errors="replace"))
+
+    def says(self, words, times=1):
+        def settled():
+            return self.process.poll() is not None or self.said.count(words) >= times
+
+        wait_for(settled, f"{words!r} in {self.log}")
+        assert self.said.count(words) >= times, self.said
+
+    def ended(self):
+        self.process.wait(PATIENCE)
+        return self
+
+    def family(self):
+        if self.process.poll() is not None:
+            return []
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def kill(self):
+        for each in self.family():
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        self.process.wait()
+
+
+class Machine:
+    """A folder, a home and a shell's variables. `enter` leads into its network."""
+
+    def __init__(self, folder, ports, enter=(), **variables):
+        folder.mkdir(parents=True)
+        self.folder, self.ports, self.enter, self.programs = folder, ports, list(enter), []
+        ours = ("FLWR_", "FEDQUAD_")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
+        self.env = {k: v for k, v in self.env.items() if not k.lower().endswith("_proxy")}
+        self.env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        self.env |= {"HOME": str(folder)} | {key: str(value) for key, value in variables.items()}
+
+    def with_ports(self, text):
+        return re.sub(r"\b(8000|8443|9094)\b", lambda found: str(self.ports[found[0]]), text)
+
+    def start(self, step, script=None, **variables):
+        script = COMMANDS["everyone"] + (script or self.with_ports(COMMANDS[step]))
+        log = self.folder / f"{len(self.programs)}-{step}.log"
+        env = self.env | {key: str(value) for key, value in variables.items()}
+        self.programs.append(Program([*self.enter, "bash", "-ec", script], self.folder, env, log))
+        return self.programs[-1]
+
+    def do(self, step, script=None, **variables):
+        program = self.start(step, script, **variables).ended()
+        assert program.process.returncode == 0, program.said
+        return program.said
+
+
+class Federation(ExitStack):
+    def __init__(self, home, address="127.0.0.1", enter=(), app=CHECKOUT):
+        super().__init__()
+        self.home, self.address, self.app, self.sites, self.nodes = home, address, app, {}, {}
+        self.ports = dict(zip(("8000", "8443"), free_ports(2), strict=True))
+        self.server = self._machine("server", enter, FEDQUAD=app, HOST=f"IP:{address}")
+        self.output = self.server.folder / "runs/first"
+
+    def open(self):
+        self.server.do("server-setup", FEDQUAD=CHECKOUT)
+        conf = self.server.folder / "nginx.conf"
+        conf.write_text(self.server.with_ports(conf.read_text()))
+        self.nginx = self.server.start("nginx")
+        self.start_superlink()
+
+    def start_superlink(self):
+        self.superlink = self.server.start("superlink")
+        self.superlink.says("Uvicorn running")
+
+    def add_site(self, name, data, enter=(), register=True):
+        site = self._machine(name, enter, SITE=name, DATA=data, SERVER=self.address)
+        self.sites[name] = site
+        shutil.copy(self.server.folder / "ca.crt", site.folder)
+        site.do("key")
+        if register:
+            shutil.copy(site.folder / f"{name}.pub", self.server.folder)
+            self.server.do("register", SITE=name)
+        return site
+
+    def connect(self, name, **variables):
+        self.nodes[name] = self.sites[name].start("supernode", **variables)
+        return self.nodes[name]
+
+    def run(self, overrides):
+        return self.server.start("run", OVERRIDES=f"{overrides} output=runs/first")
+
+    def lines(self):
+        return list(map(json.loads, (self.output / "metrics.jsonl").read_text().splitlines()))
+
+    def summary(self):
+        return json.loads((self.output / "summary.json").read_text())
+
+    def models(self):
+        folders = [self.sites[name].folder / "outputs/first" for name in self.summary()["sites"]]
+        return {(each / "model.safetensors").read_bytes() for each in (self.output, *folders)}
+
+    def _machine(self, name, enter, **variables):
+        ports = self.ports | {"9094": free_ports(1)[0]}
+        machine = Machine(self.home / name, ports, enter, **variables)
+        self.callback(lambda: [program.kill() for program in machine.programs])
+        return machine

@@ -1,0 +1,39 @@
+"""Small site folders, and the simulation that a deployment of them must equal."""
+
+import numpy as np
+from PIL import Image
+
+from fedquad_flwr.config.compose import compose
+from fedquad_flwr.federation.messages import DirectLink
+from fedquad_flwr.federation.worker import Worker
+from fedquad_flwr.runs.driver import drive
+
+CLASSES = ("cat", "dog", "owl", "猫 =x")
+SITES = {
+    "east": {"cat": 15, "dog": 10},
+    "north": {"dog": 10, "owl": 20},
+    "west": {"cat": 10, "owl": 10, "猫 =x": 15},
+}
+
+
+def write_site(folder, counts, size=12, grey=False, split="train"):
+    rng = np.random.default_rng(list(f"{folder.name}{split}".encode()))
+    for name, count in counts.items():
+        (folder / split / name).mkdir(parents=True)
+        for i in range(count):
+            pixels = rng.integers(120, size=(size, size, 3), dtype=np.uint8)
+            pixels[..., CLASSES.index(name) % 3] += 100
+            image = Image.fromarray(pixels).convert("L" if grey else "RGB")
+            image.save(folder / split / name / f"patient-{i}.png")
+    return folder
+
+
+def write_sites(root, sites=SITES):
+    for name, counts in sites.items():
+        write_site(root / name, counts)
+    return root
+
+
+def simulate(root, output, overrides):
+    cfg = compose(["data=custom", f"data.path={root}", f"output={output}", *overrides.split()])
+    return drive(cfg, DirectLink(Worker(1).handle))

@@ -1,0 +1,125 @@
+"""What leaves a site is what docs/privacy.md lists."""
+
+import re
+import socket
+from pathlib import Path
+
+import pytest
+from site_images import write_site
+
+from fedquad_flwr.errors import FedQuadError
+
+pytestmark = pytest.mark.usefixtures("no_page")
+
+QUICK = "rounds=2 local.epochs=1 "
+PAGE = Path(__file__).parents[2] / "docs/privacy.md"
+
+
+def sent(near, site, name):
+    found = [reply.tensors for node, _, reply in near.traffic if node.name == site]
+    return [tensors[key] for tensors in found for key in tensors if key.endswith(name)]
+
+
+@pytest.fixture
+def rare(near, root, tmp_path):
+    """Trains on 4 cats, 5 dogs and 12 owls."""
+    folder = write_site(tmp_path / "images/rare", {"cat": 4, "dog": 5, "owl": 12})
+    (folder / "test").mkdir()
+    near.connect(root / "east")
+    return folder
+
+
+@pytest.mark.parametrize("method", ["fedproc", "fedquad_no_ce"])
+@pytest.mark.parametrize(
+    ("server", "site", "released"),
+    [(0, {}, [0, 1, 1]), (1, {"min_class_count": 1}, [0, 1, 1]), (6, {}, [0, 0, 1]),
+     (0, {"min_class_count": 6}, [0, 0, 1])],
+)  # fmt: skip
+def test_a_small_class_stays_at_the_site(near, rare, method, server, site, released):
+    near.connect(rare, **site)
+    summary = near.run(f"{QUICK} rounds=1 method={method} privacy.min_class_count={server}")
+    name = "class_sums/prototypes" if method == "fedproc" else "class_sums/centres"
+    [sums], [counts] = sent(near, "rare", name), sent(near, "rare", "class_counts")
+    assert sums.any(1).tolist() == counts.any(1).tolist() == released
+    assert summary["min_class_count"] == max(5, server)
+
+
+def test_a_class_that_no_site_releases_is_named(near, rare, caplog):
+    near.connect(rare, min_class_count=13)
+    near.run("rounds=0 method=fedquad_no_ce")
+    assert "'owl' can never be predicted" in caplog.text
+
+
+def test_scores_of_a_small_class_stay_at_the_site(near, root, tmp_path):
+    folder = write_site(tmp_path / "images/rare", {"cat": 9, "dog": 9})
+    (
+        near.connect(write_site(folder, {"cat": 4, "dog": 5}, split="test")),
+        near.connect(root / "east"),
+    )
+    near.run("rounds=0")
+    assert sent(near, "rare", "histograms")[0].sum(1).tolist() == [0, 5]
+
+
+def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
+    (
+        near.connect(root / "east", registered=False),
+        near.connect(write_site(tmp_path / "b", {"cat": 9})),
+    )
+    for number, method in enumerate(("fedproc", "scaffold", "moon", "fedquad_no_ce")):
+        near.output = tmp_path / f"run{number}"
+        near.run(f"{QUICK} method={method} local.keep_optimizer=true")
+    replies = [reply for _, _, reply in near.traffic]
+    names = {key.split("/")[-1] for reply in replies for key in (*reply.details, *reply.tensors)}
+    table = "".join(re.findall(r"^\|[^|]*\|([^|]*)\|", PAGE.read_text(), re.MULTILINE))
+    assert names == set(re.findall(r"`(\w+)`", table))
+    assert {each.numel() for each in sent(near, "b", "ticket")} == {1}
+    words = repr([(reply.details, reply.error) for reply in replies])
+    assert not re.search(rf"patient|hospital|east|/|\b{re.escape(socket.gethostname())}\b", words)
+
+
+def corrupt(folder):
+    (write_site(folder, {"cat": 9}) / "train/cat/patient-3.png").write_bytes(b"no image")
+
+
+def explode(*args):
+    raise RuntimeError("cannot open hospital/patient-3.png")
+
+
+@pytest.mark.parametrize("prepare", [lambda folder: None, Path.mkdir, corrupt])
+def test_unreadable_data_is_not_named_and_not_replaced(near, root, tmp_path, caplog, prepare):
+    prepare(tmp_path / "hospital")
+    near.connect(root / "east"), near.connect(root / "west")
+    near.connect(tmp_path / "hospital").name = "third"
+    summary = near.run(f"rounds=0 data=custom data.path={root / 'north'}")
+    assert summary["left_out"] == {"third": "its data cannot be read; the site's log says why"}
+    assert summary["site_names"] == ["east", "west"]
+    assert str(tmp_path / "hospital") in caplog.text
+
+
+@pytest.mark.parametrize(
+    "where", ["federation.worker.train", "federation.site.embed", "flower.codec.decode_task"]
+)
+def test_an_errors_text_stays_at_the_site(near, root, monkeypatch, caplog, where):
+    monkeypatch.setattr(f"fedquad_flwr.{where}", explode)
+    with pytest.raises(FedQuadError) as raised:
+        near.connect_all(root).run(QUICK)
+    at_server = [each.getMessage() for each in caplog.records if not each.exc_info]
+    assert "RuntimeError; the site's log has the details" in "".join(at_server)
+    assert "patient" not in "".join([*at_server, str(raised.value)])
+    assert "patient" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({}, "needs --node-config"),
+        ({"partition-id": 0, "num-partitions": 3}, "needs --node-config"),
+        ({"data-path": ""}, "data-path in its --node-config must be text"),
+        ({"data-path": "x", "min_class_count": 20}, "'min-class-count' must be meant"),
+        ({"data-path": "x", "min-class-count": "20"}, "must be a whole number"),
+    ],
+)
+def test_a_wrong_node_config_is_refused(near, root, config, reason):
+    near.connect_all(root).nodes["east"].config = config
+    with pytest.raises(FedQuadError, match=f"'east': .*{reason}"):
+        near.run("clients=3 data=digits")
