@@ -42,7 +42,8 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 @client.train()
 def train(message, context):
@@ -88,7 +89,7 @@ def measure(app: str, rounds: int, home: Path) -> dict[str, object]:
             (home / "echo/echo.py").write_text(ECHO_APP)
             federation.server.env["FEDQUAD"] = str(home / "echo")
         run = federation.run("clients=3 rounds=1000 local.epochs=1 eval.every=0")
-        metrics, ends = federation.output / "metrics.jsonl", []
+        metrics, ends = federation.output / "metrics.jsonl", list[float]()
 
         def another_round() -> bool:
             assert run.process.poll() is None, run.said
