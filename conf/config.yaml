@@ -27,11 +27,14 @@ model:
   embedding: 128
   frozen: false
   bn_momentum: 0.3439     # per step; 1 - 0.9^4, as the paper's four passes give
+  whiten: false           # start from a first layer that whitens the first clients' patches
+  readout: none           # plain, mirrored: end with a classifier solved from feature sums
 
 local:
   epochs: 5
   batch_size: 128
   lr: 0.001
+  schedule: constant      # decay: from half way, linearly toward zero
   optimizer: adam         # adam, sgd
   momentum: 0.9           # Adam's first moment, or SGD's momentum
   weight_decay: 1.0e-5

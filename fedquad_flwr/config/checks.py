@@ -47,6 +47,8 @@ RULES: dict[str, Rule] = {
     "partition.classes_per_client": _POSITIVE,
     "model.embedding": _between(1, 8192),
     "model.bn_momentum": _SHARE,
+    "model.readout": _one_of("none", "plain", "mirrored"),
+    "local.schedule": _one_of("constant", "decay"),
     "local.epochs": _between(1, 100_000),
     "local.batch_size": _between(1, 65_536),
     "local.lr": _POSITIVE,
@@ -95,5 +97,7 @@ def check(cfg: Config) -> None:
             raise FedQuadError(f"method.terms.{name}.weight must be {_NOT_NEGATIVE[0]}")
     if cfg.method["mining"] != "random" and cfg.method["sampler"] == "offline":
         raise FedQuadError("method.mining looks within a batch, so it needs method.sampler=batch")
+    if cfg.model.whiten and (cfg.model.backbone != "cnn" or cfg.model.frozen):
+        raise FedQuadError("model.whiten is for the backbone cnn, not frozen: set it to false")
     if cfg.eval.patience and not cfg.eval.validation:
         raise FedQuadError("eval.patience stops on a validation split: set eval.validation=0.1")

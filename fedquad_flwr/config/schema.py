@@ -28,6 +28,8 @@ class ModelConfig:
     embedding: int = 128
     frozen: bool = False
     bn_momentum: float = 0.3439
+    whiten: bool = False
+    readout: str = "none"
 
 
 @dataclass
@@ -35,6 +37,7 @@ class LocalConfig:
     epochs: int = 5
     batch_size: int = 128
     lr: float = 0.001
+    schedule: str = "constant"
     optimizer: str = "adam"
     momentum: float = 0.9
     weight_decay: float = 1e-5

@@ -124,10 +124,10 @@ def _held_out(cfg: Config, dataset: Dataset) -> np.ndarray:
     if not fraction:
         return mask
     sites = np.zeros(len(train), np.int64) if train.sites is None else train.sites
-    for site, index in enumerate(rules.positions(sites, len(dataset.sites) or 1)):
+    for index in rules.positions(sites, len(dataset.sites) or 1):
         if len(index):
             groups = None if train.groups is None else train.groups[index]
-            rng = generator(cfg.seed, "validation", client=site)
+            rng = generator(cfg.seed, "validation")  # the same at a real site
             mask[index] = hold_out(train.labels[index], groups, fraction, rng)
     if train.groups is not None:  # a patient may have been seen at two sites
         mask = np.isin(train.groups, train.groups[mask])

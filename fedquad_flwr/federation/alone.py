@@ -6,6 +6,7 @@ import numpy as np
 
 from fedquad_flwr.federation.messages import Link, Task
 from fedquad_flwr.federation.population import Population
+from fedquad_flwr.federation.surveys import solved
 from fedquad_flwr.tensors import Tensors, nest, under
 
 
@@ -25,8 +26,13 @@ def local_only(
         for client in np.flatnonzero(population.sizes).tolist()
     )
     timeout = population.timeout and population.timeout * max(1, rounds)
-    return {
-        task.clients[0]: population.score_alone(task.clients[0], weights)
+    trained = {
+        task.clients[0]: under("update/weights", reply.tensors)
         for task, reply in link.exchange(filter(None, tasks), timeout)
-        if (weights := under("update/weights", reply.tensors))
     }
+    scores = {}
+    for client, weights in sorted(trained.items()):
+        if weights:
+            with solved(population, link, weights, [client], {}) as shipped:
+                scores[client] = population.score_alone(client, shipped)
+    return scores

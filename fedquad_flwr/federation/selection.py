@@ -30,9 +30,11 @@ def select(cfg: Config, sizes: np.ndarray, round_: int) -> list[int]:
     return sorted(drawn.tolist())
 
 
-def drop_out(cfg: Config, selected: list[int], round_: int) -> list[int]:
-    chance = generator(cfg.seed, "dropout", round_).random(len(selected))
-    return np.compress(chance < cfg.faults.dropout, selected).tolist()
+def attending(cfg: Config, sizes: np.ndarray, round_: int) -> tuple[list[int], list[int]]:
+    """Of the selected clients, those that stay and those that drop out."""
+    selected = np.array(select(cfg, sizes, round_))
+    drops = generator(cfg.seed, "dropout", round_).random(len(selected)) < cfg.faults.dropout
+    return selected[~drops].tolist(), selected[drops].tolist()
 
 
 def balanced_groups(clients: list[int], sizes: np.ndarray, count: int) -> list[list[int]]:

@@ -188,8 +188,8 @@ class SiteWorker(Worker):
 
 
 def _held_out(task: Task, dataset: Dataset) -> np.ndarray:
-    """The validation images, as a simulation draws them. A greeting only counts them."""
-    rng = generator(task.cfg.seed, "validation", client=task.clients[0] if task.clients else 0)
+    """The validation images, as a simulation draws them."""
+    rng = generator(task.cfg.seed, "validation")
     return hold_out(dataset.train.labels, dataset.train.groups, task.cfg.eval.validation, rng)
 
 

@@ -72,7 +72,7 @@ class VirtualClients(Population):
         self._messages = max(len(self.link.nodes()), workers)
 
     def groups(self, clients: list[int], model_bytes: int) -> list[list[int]]:
-        enough = math.ceil(len(clients) / max(1, MESSAGE_BYTES // model_bytes))
+        enough = math.ceil(len(clients) * model_bytes / MESSAGE_BYTES)
         return balanced_groups(clients, self.sizes, max(self._messages, enough))
 
     def address(self, task: Task) -> Task:

@@ -18,7 +18,7 @@ from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import geometry, subsample
 from fedquad_flwr.federation.messages import Reply, Task
-from fedquad_flwr.federation.statistics import release
+from fedquad_flwr.federation.statistics import release, survey
 from fedquad_flwr.federation.sums import BadUpdate, WeightedSum, check_finite
 from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.models.replica import Replica
@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 TRAINING_CODE = ("models", "objectives", "methods", "training", "federation")
 GEOMETRY_IMAGES = 1000
+
+Outcome = tuple[Tensors, Tensors, int]  # a client's update and new state, on the CPU; its images
 
 
 class Worker:
@@ -59,6 +61,12 @@ class Worker:
         return Reply({"device": device, "precision": precision, "cores": self.cores, "code": code})
 
     def on_train(self, task: Task) -> Reply:
+        return self._serve(task, self._train)
+
+    def on_survey(self, task: Task) -> Reply:
+        return self._serve(task, self._survey)
+
+    def _serve(self, task: Task, work: Callable[[Task, Dataset, int], Outcome]) -> Reply:
         """A group replies with its fixed-point sum, and a lone client with its plain update."""
         runtime, dataset = task.cfg.runtime, self.dataset(task)
         total, tensors, adding = WeightedSum(task.details["planned"]), {}, threading.Lock()
@@ -67,7 +75,7 @@ class Worker:
         def serve(client: int) -> int | str:
             try:
                 started = time.perf_counter()
-                update, state, images = self._train(task, dataset, client)
+                update, state, images = work(task, dataset, client)
                 seconds.append(time.perf_counter() - started)
                 if len(task.clients) == 1:
                     check_finite(update)
@@ -128,8 +136,21 @@ class Worker:
                 self._stores = {key: ImageStore(dataset.train, device)}
             return self._stores[key]
 
-    def _train(self, task: Task, dataset: Dataset, client: int) -> tuple[Tensors, Tensors, int]:
-        """One client's update and new state, on the CPU, and its image count."""
+    def _survey(self, task: Task, dataset: Dataset, client: int) -> Outcome:
+        index = self.images_of(task, dataset, client)
+        store = self._store(dataset, task.cfg.runtime.device)
+        batches, labels = store.batches(index, task.cfg.local.batch_size), store.labels[index]
+        with self.replicas(task).borrow() as replica:
+            if weights := under("weights", task.tensors):
+                replica.load(weights)
+            given = (replica.network, task.cfg, batches, torch.from_numpy(labels))
+            return (
+                survey(task.details["subject"], *given, self.min_class_count(task)),
+                {},
+                len(index),
+            )
+
+    def _train(self, task: Task, dataset: Dataset, client: int) -> Outcome:
         device, index = task.cfg.runtime.device, self.images_of(task, dataset, client)
         store, stream = self._store(dataset, device), self.stream_of(task, dataset, client)
         parts = ("weights", "shared", f"state/{client}")

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import max_pool2d
+from torch.nn.functional import adaptive_avg_pool2d, max_pool2d
 
 from fedquad_flwr.models.cpu_block import Patches, first_block, folded_conv, relu_pool
 
@@ -11,6 +11,7 @@ class PaperCNN(nn.Module):
     """Three blocks of convolution, BatchNorm and ReLU, with pooling after each."""
 
     features = 256
+    quadrant_features = 4 * (64 + 128 + 256)
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -23,21 +24,27 @@ class PaperCNN(nn.Module):
         self.norm3 = nn.BatchNorm2d(self.features)
 
     def forward(self, images: Tensor | Patches) -> Tensor:
+        x = self.maps(images)[-1]
+        # Unlike a mean's, a sum's gradient is never written out at full size.
+        return x.sum((2, 3)) / (x.shape[2] * x.shape[3])
+
+    def quadrants(self, images: Tensor | Patches) -> Tensor:
+        """Every block's output, averaged over each quarter of the image."""
+        return torch.cat([adaptive_avg_pool2d(x, 2) for x in self.maps(images)], 1).flatten(1)
+
+    def maps(self, images: Tensor | Patches) -> tuple[Tensor, Tensor, Tensor]:
         """`Patches`, as `prepare` makes them, take the path that is tuned for the CPU."""
         tuned = isinstance(images, Patches)
         # ReLU commutes with max pooling, and after it has a quarter of the work.
         if isinstance(images, Patches):
-            x = first_block(images, self.conv1, self.norm1)
+            first = first_block(images, self.conv1, self.norm1)
         else:
-            x = max_pool2d(self.norm1(self.conv1(images)), 2).relu()
+            first = max_pool2d(self.norm1(self.conv1(images)), 2).relu()
         if tuned and not self.training and not torch.is_grad_enabled():
-            x = relu_pool(folded_conv(x, self.conv2, self.norm2))
-            x = folded_conv(x, self.conv3, self.norm3)
-        else:
-            x = max_pool2d(self.norm2(self.conv2(x)), 2).relu()
-            x = self.norm3(self.conv3(x))
-        # Unlike a mean's, a sum's gradient is never written out at full size.
-        return x.relu_().sum((2, 3)) / (x.shape[2] * x.shape[3])
+            second = relu_pool(folded_conv(first, self.conv2, self.norm2))
+            return first, second, folded_conv(second, self.conv3, self.norm3).relu_()
+        second = max_pool2d(self.norm2(self.conv2(first)), 2).relu()
+        return first, second, self.norm3(self.conv3(second)).relu_()
 
     @staticmethod
     def prepare(images: Tensor, bf16: bool) -> Tensor | Patches:

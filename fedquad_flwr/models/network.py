@@ -28,6 +28,8 @@ class Network(nn.Module):
         self.register_buffer("scale", 1 / torch.tensor(spec.std), persistent=False)
         self.backbone, features = build_backbone(spec, pretrained)
         self.backbone.requires_grad_(not spec.frozen)
+        if spec.readout != "none" and spec.backbone == "cnn":
+            features = PaperCNN.quadrant_features
         self.embedding = nn.Linear(features, spec.embedding)
         self.head = nn.Linear(spec.embedding, len(spec.classes)) if spec.head else None
 
@@ -36,18 +38,30 @@ class Network(nn.Module):
         self.backbone.train(mode and not self.spec.frozen)
         return self
 
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return ((pixels - self.mean) * self.scale).permute(0, 3, 1, 2)
+
     def prepare(self, pixels: Tensor) -> Any:
         """The backbone's input. It doesn't depend on the weights, so it may serve many steps."""
-        images = ((pixels - self.mean) * self.scale).permute(0, 3, 1, 2)
+        images = self.normalised(pixels)
         return PaperCNN.prepare(images, self.bf16) if self.spec.backbone == "cnn" else images
 
-    def features(self, prepared: Any) -> Tensor:
-        """The backbone's output."""
+    def features(self, prepared: Any, wide: bool = False) -> Tensor:
+        """The backbone's output. `wide` asks the paper's network for its quadrants."""
+        backbone = self.backbone
+        run = backbone.quadrants if wide and isinstance(backbone, PaperCNN) else backbone
         with torch.autocast(self.mean.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
-            return self.backbone(prepared).float()
+            return run(prepared).float()
+
+    def read_out(self, pixels: Tensor, readout: str) -> Tensor:
+        """What a solved classifier reads. `mirrored` averages it with the mirror image's."""
+        views = [pixels, pixels.flip(2)] if readout == "mirrored" else [pixels]
+        return torch.stack([self.features(self.prepare(view), True) for view in views]).mean(0)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """The embeddings, which are not normalised."""
+        if self.spec.readout != "none":
+            return self.embedding(self.read_out(pixels, self.spec.readout))
         return self.embedding(self.features(self.prepare(pixels)))
 
 

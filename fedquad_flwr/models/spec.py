@@ -15,6 +15,7 @@ class ModelSpec:
     channels: int
     mean: tuple[float, ...]  # per channel, on the scale of 0 to 255
     std: tuple[float, ...]
+    readout: str = "none"  # else the embedding layer reads `Network.read_out`
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "ModelSpec":

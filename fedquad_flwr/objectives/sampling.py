@@ -8,7 +8,7 @@ import numpy as np
 class Partners(NamedTuple):
     """For each anchor, positions in the pool. A partner that doesn't exist is the anchor."""
 
-    index: np.ndarray  # (3, anchors): the positive and the two negatives
+    positions: np.ndarray  # (3, anchors): the positive and the two negatives
     valid: np.ndarray  # (2, anchors): has a positive and a first negative; has a second too
 
 

@@ -1,6 +1,5 @@
 """One run from its first round to its results. It knows nothing of Flower."""
 
-import io
 import logging
 import platform
 import time
@@ -18,15 +17,15 @@ from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.federation.alone import local_only
 from fedquad_flwr.federation.coordinator import Coordinator
 from fedquad_flwr.federation.messages import Link
-from fedquad_flwr.federation.population import Evaluation, Population
+from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.sites import Sites
+from fedquad_flwr.federation.surveys import whitened
 from fedquad_flwr.federation.virtual import VirtualClients
-from fedquad_flwr.files import write_atomically
 from fedquad_flwr.runs.checkpoint import Checkpoint
-from fedquad_flwr.runs.folder import ANALYSIS, MODEL, RunFolder
-from fedquad_flwr.runs.model_file import save_model
+from fedquad_flwr.runs.folder import RunFolder
 from fedquad_flwr.runs.progress import Progress
-from fedquad_flwr.tensors import nest, under
+from fedquad_flwr.runs.shipped import Shipped, ship
+from fedquad_flwr.tensors import nest
 
 log = logging.getLogger(__name__)
 
@@ -69,13 +68,16 @@ class _Run:
         cfg, state = self.cfg, self.checkpoint.state
         lines = self.folder.keep_rounds(state.round) if state.round else []
         board = self.folder.path / "tensorboard" if cfg.tensorboard else None
+        if cfg.model.whiten and cfg.rounds and not state.round:
+            traffic = self.checkpoint.notes["whitening_bytes"] = {}
+            state.weights = whitened(self.population, self.link, state.weights, traffic)
         final = None
         with closing(Progress(self.label, cfg.rounds, board, state.round)) as progress:
             while state.round < cfg.rounds and not self._out_of_patience():
                 line, final = self._play_round()
                 self._commit(line)
                 progress.show(line)
-                lines.append({key: line[key] for key in ("quadruplet_share", "images")})
+                lines.append({key: line[key] for key in ("quadruplet_share", "images", "bytes")})
         return self._finish(final, lines)
 
     def write_summary(self, status: str, **more: Any) -> dict[str, Any]:
@@ -126,25 +128,35 @@ class _Run:
             "train_images": int(population.sizes.sum()),
         }
 
-    def _play_round(self) -> tuple[dict[str, Any], Evaluation | None]:
-        """The round's line, and its evaluation if that is the final model's."""
+    def _play_round(self) -> tuple[dict[str, Any], Shipped | None]:
+        """The round's line, and the final model if that is this round's."""
         settings, state, kept = self.cfg.eval, self.checkpoint.state, self.checkpoint.kept
         last = state.round + 1 == self.cfg.rounds
         due = last or (settings.every > 0 and (state.round + 1) % settings.every == 0)
         self.population.refresh()
         clients, measure = self.checkpoint.clients, due and settings.local_models
         line = self.link.play(Coordinator(self.population, state, clients, measure))
+        self._note_clients(line)
         if not due:
             return line, None
         if settings.validation:
             line["validation"] = self._validate()
-        if not self.link.simulated:  # sites store the final model, which may be an earlier one
-            last &= self.checkpoint.notes.get("best_round") in (None, state.round)
-        evaluation = self.population.evaluate(state.weights, last, kept.get("centres"))
+        # Early stopping may ship an earlier round's model.
+        if last and self.checkpoint.notes.get("best_round") in (None, state.round):
+            shipped = ship(self.population, self.link, self.checkpoint)
+            evaluation = shipped.evaluation
+        else:
+            shipped = None
+            evaluation = self.population.evaluate(state.weights, False, kept.get("centres"))
+            if evaluation.test_centres is not None:
+                kept["centres"] = evaluation.test_centres
         line |= {key: evaluation.summary[key] for key in _PER_ROUND if key in evaluation.summary}
-        if evaluation.test_centres is not None:
-            kept["centres"] = evaluation.test_centres
-        return line, evaluation if last else None
+        return line, shipped
+
+    def _note_clients(self, line: dict[str, Any]) -> None:
+        if self.cfg.model.readout != "none":  # only these may be asked for sums at the end
+            notes = self.checkpoint.notes
+            notes["trained"] = sorted({*notes.get("trained", []), *line["clients"]})
 
     def _validate(self) -> float:
         state, notes = self.checkpoint.state, self.checkpoint.notes
@@ -167,42 +179,23 @@ class _Run:
         self.checkpoint.save(self.folder.path)
         self.facts["rounds"] = line["round"]
 
-    def _finish(self, final: Evaluation | None, lines: list[dict[str, Any]]) -> dict[str, Any]:
+    def _finish(self, shipped: Shipped | None, lines: list[dict[str, Any]]) -> dict[str, Any]:
         from fedquad_flwr.report.run_page import write_run_page
 
-        population, state, path = self.population, self.checkpoint.state, self.folder.path
-        weights = under("best", self.checkpoint.kept) or state.weights
-        best_round = self.checkpoint.notes.get("best_round")
-        if final is None or best_round not in (None, state.round):
-            final = population.evaluate(weights, True, None)
-        results: dict[str, Any] = dict(
-            final.summary, untrained=self.floor, quadruplet_share=_share(lines)
-        )
-        if best_round:
-            results["best_round"] = best_round
+        population, rounds = self.population, self.checkpoint.state.round
+        shipped = shipped or ship(population, self.link, self.checkpoint)
+        results = shipped.results(lines, self.checkpoint.notes)
+        results["untrained"] = self.floor
         if self.cfg.eval.local_only:
-            alone = local_only(population, self.link, self.initial, state.round)
             sites = results.setdefault("sites", {})
-            for client, scores in alone.items():
+            for client, scores in local_only(population, self.link, self.initial, rounds).items():
                 row = {"train_images": int(population.sizes[client])}
                 sites.setdefault(population.key(client), row)["local_only"] = scores
-        population.replica.load(weights)
-        centres = None if population.spec.head else final.train_centres
-        save_model(path / MODEL, population.replica.network, centres, "fp32")
-        arrays = io.BytesIO()
-        np.savez_compressed(arrays, **final.analysis)  # type: ignore[arg-type]
-        write_atomically(path / ANALYSIS, arrays.getvalue())
-        if not state.round:
+        shipped.save(self.folder.path)
+        if not rounds:
             self.folder.keep_rounds(0)
         self._describe()
         seconds = time.perf_counter() - self.started
         summary = self.write_summary("finished", **results, seconds=seconds)
-        write_run_page(path)
+        write_run_page(self.folder.path)
         return summary
-
-
-def _share(lines: list[dict[str, Any]]) -> float | None:
-    """Of all anchors, those that had a full quadruplet."""
-    rounds = [line for line in lines if line["quadruplet_share"] is not None]
-    shares, images = ([line[key] for line in rounds] for key in ("quadruplet_share", "images"))
-    return float(np.average(shares, weights=images)) if rounds else None

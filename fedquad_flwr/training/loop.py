@@ -22,6 +22,9 @@ def train(visit: ClientVisit) -> None:
     terms = build_terms(visit.cfg.method)
     partners = max(term.partners for term in terms)
     optimizer = Optimizer(local, replica.parameters, under("optimizer", visit.state))
+    # decay: constant for the first half of the rounds, then linearly toward zero.
+    left = 1 - (visit.round - 1) / max(visit.rounds, 1)
+    lr = local.lr * (min(1, 2 * left) if local.schedule == "decay" else 1)
     for term in terms:
         term.begin(visit)
     loss_sum, full_quadruplets = replica.parameters.new_zeros(2)
@@ -30,7 +33,7 @@ def train(visit: ClientVisit) -> None:
         replica.differentiate(loss)
         for term in terms:
             term.correct(replica.gradient, replica.parameters)
-        optimizer.step(replica.gradient, local.lr)
+        optimizer.step(replica.gradient, lr)
         loss_sum.add_(loss.detach(), alpha=len(step.labels))
         if partners:
             full_quadruplets += step.quadruplets.valid[1].sum()

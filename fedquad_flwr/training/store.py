@@ -1,5 +1,7 @@
 """Training images, resident where they are used."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,6 +24,9 @@ class ImageStore:
         if self._resident is None:
             return self.upload(self.pixels[index])
         return self._resident[self.upload(index)]
+
+    def batches(self, index: np.ndarray, size: int) -> Iterator[Tensor]:
+        return (self.take(index[start : start + size]) for start in range(0, len(index), size))
 
     def upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)

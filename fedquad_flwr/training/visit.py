@@ -103,6 +103,5 @@ class ClientVisit:
         return pixels, self.replica.network.prepare(batch)
 
     def _tabulate(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        size = self.cfg.local.batch_size
-        parts = np.split(self.index, range(size, len(self.index), size))
-        return torch.cat([function(self.store.take(part)) for part in parts])
+        batches = self.store.batches(self.index, self.cfg.local.batch_size)
+        return torch.cat([function(pixels) for pixels in batches])

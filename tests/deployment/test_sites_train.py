@@ -37,6 +37,7 @@ def test_a_run_with_no_overrides_equals_its_simulation(near, root, tmp_path, mon
     "overrides",
     [
         "method=moon server=momentum participation=0.67",
+        "method=fedquad_plus privacy.min_class_count=9 eval.local_only=true",
         "method=scaffold local.optimizer=sgd",
         "method=fedproc privacy.min_class_count=9",
         "local.keep_optimizer=true local.augment=flip_crop eval.validation=0.2 seed=3",

@@ -33,7 +33,7 @@ def test_the_draw_follows_the_seed_and_the_round():
 
 def test_clients_drop_out_at_the_rate():
     cfg = Config(faults=FaultsConfig(dropout=0.3))
-    dropped = [selection.drop_out(cfg, list(range(50)), round_) for round_ in range(200)]
+    dropped = [selection.attending(cfg, np.ones(50), round_)[1] for round_ in range(200)]
     assert sum(map(len, dropped)) / 10_000 == pytest.approx(0.3, abs=0.02)
 
 
