@@ -96,6 +96,7 @@ def race(name: str, case: Case, overrides: list[str], work: Path) -> tuple[float
         seen = watch([sys.executable, "-m", "benchmarks.peers", peer, str(work), *options])
         result = json.loads((work / f"{peer}.json").read_text())
         seconds, images = result["round_seconds"], result["images"]
+    print(name, "rounds:", *(f"{each:.2f}" for each in seconds), flush=True)
     return float(np.mean(seconds[1:])), round(np.mean(images[1:])), seen.seconds
 
 

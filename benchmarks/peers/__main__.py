@@ -57,6 +57,11 @@ def main() -> None:
         record = on_pfl.run(work, threads, args.name == "pfl-tuned", args.precision)
     if os.environ.get("RANK", "0") == "0":
         record.write(work.folder / f"{args.name}.json")
+    if "RANK" in os.environ:
+        import torch.distributed
+
+        torch.distributed.barrier()
+        os._exit(0)  # gloo's threads now and then abort an orderly exit
 
 
 if __name__ == "__main__":
