@@ -1,11 +1,13 @@
 """Forward-only exchanges: one whitens the first layer, and one solves the final classifier."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
+from fedquad_flwr.data.dataset import some
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.gathering import Gathering
 from fedquad_flwr.federation.messages import Link, Reply, Task
@@ -17,6 +19,8 @@ from fedquad_flwr.models.closed_form import discriminant, whitening_filters
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors, nest, under
+
+log = logging.getLogger(__name__)
 
 _TOO_FEW = "no client has privacy.min_class_count images of any class"
 
@@ -92,6 +96,12 @@ def solved(
     sums, shares = mean["class_sums"], mean["class_counts"][:, 0]
     if not shares.any():
         raise FedQuadError(f"model.readout: {_TOO_FEW}")
+    if unseen := [
+        name for name, share in zip(population.spec.classes, shares, strict=True) if not share
+    ]:
+        log.warning(
+            "no client reported the classes %s, so the model never predicts them", some(unseen)
+        )
     products = unpack_symmetric(mean["products"], sums.shape[1])
     layers = discriminant(sums, shares, products, exchange.sum.images)
     spec = replace(population.spec, readout=readout, head=True, embedding=len(shares))

@@ -2,15 +2,17 @@ import re
 import subprocess
 import sys
 import tomllib
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import reduce
 from pathlib import Path
 
 import pytest
 
 import fedquad_flwr
 from fedquad_flwr.cli import main
-from fedquad_flwr.config.compose import compose, split_overrides
+from fedquad_flwr.config.compose import command_line, compose, split_overrides
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.report.paper import cells
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
 
@@ -86,3 +88,26 @@ def test_the_core_imports_with_torch_and_numpy_alone():
         "import fedquad_flwr.federation.in_process, benchmarks.cuda"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
+@pytest.mark.parametrize(
+    ("table", "narrowed", "count"),
+    [
+        (1, [], 12),
+        (3, ["seed=0", "clients=50"], 18),
+        (5, ["seed=0", "data=cifar10", "clients=2000"], 12),
+        (6, [], 7),
+    ],
+)
+def test_each_run_of_a_named_sweep_is_another_cell_of_the_papers_table(table, narrowed, count):
+    def value(cfg, key):
+        return reduce(lambda node, name: node[name], key.split("."), asdict(cfg))
+
+    found = [
+        cell
+        for job in command_line([f"experiment=table{table}", *narrowed])
+        for cell in cells()
+        if cell.table == table
+        and all(value(job.cfg, key) == wanted for key, wanted in cell.settings.items())
+    ]
+    assert len(found) == len(set(found)) == count

@@ -1,0 +1,2 @@
+# @package _global_
+server: {momentum: 0.0}

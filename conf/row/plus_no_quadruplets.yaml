@@ -1,0 +1,2 @@
+# @package _global_
+method: {beta: 0.0}

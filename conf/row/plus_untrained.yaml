@@ -1,0 +1,3 @@
+# @package _global_
+model: {frozen: true, whiten: false}
+local: {augment: none}

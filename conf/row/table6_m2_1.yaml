@@ -1,0 +1,2 @@
+# @package _global_
+method: {m2: 1.0}

@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - override /method: fedquad_no_ce
+method: {m1: 1.0}

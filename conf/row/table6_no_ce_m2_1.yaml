@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - override /method: fedquad_no_ce
+method: {m2: 1.0}
