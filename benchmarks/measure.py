@@ -106,10 +106,11 @@ def peak_flops(dtype_name: str) -> float:
     """The best rate of large matrix products, one on each core at once."""
     import torch
 
+    from fedquad_flwr.evaluation.products import linear
+
     square = torch.randn(2048, 2048).to(getattr(torch, dtype_name))
-    # As a 1x1 convolution too, which goes to another library and in fp32 may be twice as fast.
-    image = square.view(1, 32, 64, 2048).permute(0, 3, 1, 2)
-    products = (lambda: square @ square, lambda: torch.conv2d(image, square[:, :, None, None]))
+    # By PyTorch's default library and by oneDNN, which in fp32 may be twice as fast.
+    products = (lambda: square @ square, lambda: linear(square, square))
 
     def best(_: int) -> float:
         torch.get_num_threads()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, max_pool2d
 
-from fedquad_flwr.models.cpu_block import Patches, first_block, folded_conv, relu_pool
+from fedquad_flwr.models.cpu_block import Patches, first_block, normalised_conv, relu_pool
 
 
 class PaperCNN(nn.Module):
@@ -34,17 +34,14 @@ class PaperCNN(nn.Module):
 
     def maps(self, images: Tensor | Patches) -> tuple[Tensor, Tensor, Tensor]:
         """`Patches`, as `prepare` makes them, take the path that is tuned for the CPU."""
-        tuned = isinstance(images, Patches)
-        # ReLU commutes with max pooling, and after it has a quarter of the work.
-        if isinstance(images, Patches):
-            first = first_block(images, self.conv1, self.norm1)
-        else:
+        if not isinstance(images, Patches):
+            # ReLU commutes with max pooling, and after it has a quarter of the work.
             first = max_pool2d(self.norm1(self.conv1(images)), 2).relu()
-        if tuned and not self.training and not torch.is_grad_enabled():
-            second = relu_pool(folded_conv(first, self.conv2, self.norm2))
-            return first, second, folded_conv(second, self.conv3, self.norm3).relu_()
-        second = max_pool2d(self.norm2(self.conv2(first)), 2).relu()
-        return first, second, self.norm3(self.conv3(second)).relu_()
+            second = max_pool2d(self.norm2(self.conv2(first)), 2).relu()
+            return first, second, self.norm3(self.conv3(second)).relu_()
+        first = first_block(images, self.conv1, self.norm1)
+        second = relu_pool(normalised_conv(first, self.conv2, self.norm2))
+        return first, second, normalised_conv(second, self.conv3, self.norm3).relu_()
 
     @staticmethod
     def prepare(images: Tensor, bf16: bool) -> Tensor | Patches:

@@ -13,6 +13,7 @@ layer it takes a third of a step. Three facts remove most of its passes over mem
 The algebra on the small matrices is NumPy's, whose calls cost a fraction of PyTorch's.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -70,19 +71,54 @@ def first_block(patches: Patches, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> Tens
     return _FirstBlock.apply(conv.weight, norm.weight, norm.bias, norm, patches)
 
 
-def folded_conv(x: Tensor, conv: nn.Conv2d, norm: Any) -> Tensor:
-    """`norm(conv(x))` in evaluation mode, as one convolution."""
+def normalised_conv(x: Tensor, conv: nn.Conv2d, norm: Any) -> Tensor:
+    """`norm(conv(x))`, which in evaluation mode is one convolution."""
+    if norm.training:
+        return norm(conv(x))
     scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
     weight = conv.weight * scale[:, None, None, None]
     return conv2d(x, weight, norm.bias - norm.running_mean * scale, padding=1)
 
 
 def relu_pool(x: Tensor) -> Tensor:
-    """`max_pool2d(relu(x), 2)` for x of even size, with no gradient."""
-    bits = x.permute(0, 2, 3, 1).view(_BITS[x.dtype])
-    rows = torch.maximum(bits[:, 0::2], bits[:, 1::2])
-    top = torch.maximum(rows[:, :, 0::2], rows[:, :, 1::2])
-    return top.clamp_min_(0).view(x.dtype).permute(0, 3, 1, 2)
+    """`max_pool2d(relu(x), 2)` for x of even size."""
+    return _ReluPool.apply(x)
+
+
+def _share_out(gradient: Tensor, top: Tensor, slabs: Any, outs: Any) -> Iterator[Tensor]:
+    """Each slab's part of the gradient of `top`, their maximum after ReLU. All are bits.
+
+    Of equal maxima, the first takes the whole gradient.
+    """
+    left = top.clamp_max(1).mul_(gradient.permute(0, 2, 3, 1).view(top.dtype).reshape(top.shape))
+    for slab, out in zip(slabs[:3], outs, strict=False):
+        left.sub_(torch.eq(slab, top, out=out).mul_(left))
+        yield out
+    yield left
+
+
+def _corners(bits: Tensor) -> list[Tensor]:
+    return [bits[:, y::2, x::2] for y in (0, 1) for x in (0, 1)]
+
+
+class _ReluPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        bits = x.permute(0, 2, 3, 1).contiguous().view(_BITS[x.dtype])
+        rows = torch.maximum(bits[:, 0::2], bits[:, 1::2])
+        top = torch.maximum(rows[:, :, 0::2], rows[:, :, 1::2]).clamp_min_(0)
+        ctx.save_for_backward(bits, top)
+        return top.view(x.dtype).permute(0, 3, 1, 2)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        bits, top = ctx.saved_tensors
+        spread = torch.empty_like(bits)
+        outs = _corners(spread)
+        *_, last = _share_out(gradient, top, _corners(bits), outs)
+        outs[3].copy_(last)
+        return spread.view(gradient.dtype).permute(0, 3, 1, 2)
 
 
 class _FirstBlock(torch.autograd.Function):
@@ -127,14 +163,10 @@ class _FirstBlock(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, slabs, top = ctx.saved_tensors
         filters = top.shape[1]
-        left = top.clamp_max(1).mul_(
-            gradient.permute(0, 2, 3, 1).reshape(top.shape).view(top.dtype)
-        )
-        share, wide = torch.empty_like(top), rows.new_empty(4, rows.shape[1], filters)
-        for place in range(3):  # of equal maxima, the first takes the whole gradient
-            left.sub_(torch.eq(slabs[place], top, out=share).mul_(left))
-            torch.mm(rows.T, share.view(rows.dtype), out=wide[place])
-        torch.mm(rows.T, left.view(rows.dtype), out=wide[3])
+        wide = rows.new_empty(4, rows.shape[1], filters)
+        shares = _share_out(gradient, top, slabs, 3 * [torch.empty_like(top)])
+        for share, out in zip(shares, wide, strict=True):
+            torch.mm(rows.T, share.view(rows.dtype), out=out)
 
         placed = wide.double().numpy().reshape(4, 4, 4, -1, filters)
         of_bias = placed[:, 0, 0, -1].sum(0)
