@@ -30,8 +30,7 @@ class WeightedSum:
         if not 0 < images <= 2 * self.planned:
             raise BadUpdate(f"it reports {images} images")
         factor = np.float32(SCALE * images / self.planned)
-        scaled = {name: np.rint(tensor.numpy() * factor) for name, tensor in update.items()}
-        self._fold({name: np.asarray(each, np.int64) for name, each in scaled.items()}, images)
+        self._fold({name: _fixed(each.numpy(), factor) for name, each in update.items()}, images)
 
     def merge(self, partial: Tensors, images: int) -> None:
         """The `partial()` of another sum with the same plan."""
@@ -56,6 +55,10 @@ class WeightedSum:
             if self._totals.setdefault(name, term) is not term:
                 self._totals[name] += term
         self.images += images
+
+
+def _fixed(values: np.ndarray, factor: np.float32) -> np.ndarray:
+    return np.rint(values * factor, out=np.empty(values.shape, np.int64), casting="unsafe")
 
 
 def check_finite(update: Tensors) -> None:

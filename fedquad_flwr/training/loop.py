@@ -1,13 +1,15 @@
 """The local loop. Every method trains through it."""
 
 from collections.abc import Iterator
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fedquad_flwr.methods import Step
+from fedquad_flwr.methods import Step, Term
 from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.objectives.quadruplets import Quadruplets, gather_quadruplets
 from fedquad_flwr.objectives.sampling import Pool, epoch_batches
@@ -27,24 +29,28 @@ def train(visit: ClientVisit) -> None:
     lr = local.lr * (min(1, 2 * left) if local.schedule == "decay" else 1)
     for term in terms:
         term.begin(visit)
-    loss_sum, full_quadruplets = replica.parameters.new_zeros(2)
+    losses, sizes, full_quadruplets = [], [], []  # added up once: each small operation counts
     for step in _steps(visit, partners):
-        loss: Any = sum(term.weight * term.loss(step) for term in terms)
+        loss = reduce(add, (_weighted(term, step) for term in terms))
         replica.differentiate(loss)
         for term in terms:
             term.correct(replica.gradient, replica.parameters)
         optimizer.step(replica.gradient, lr)
-        loss_sum.add_(loss.detach(), alpha=len(step.labels))
+        losses.append(loss.detach())
+        sizes.append(step.labels.shape[0])
         if partners:
-            full_quadruplets += step.quadruplets.valid[1].sum()
+            full_quadruplets.append(step.quadruplets.valid)
     for term in terms:
         term.end(visit)
     if local.keep_optimizer:
         visit.state.update(nest("optimizer", optimizer.state))
-    anchors = local.epochs * len(visit.index)
-    visit.report("loss", loss_sum / anchors)
+    visit.report("loss", torch.stack(losses).cpu() @ torch.tensor(sizes).div(sum(sizes)))
     if partners:
-        visit.report("quadruplet_share", full_quadruplets / anchors)
+        visit.report("quadruplet_share", torch.cat(full_quadruplets, 1)[1].float().mean())
+
+
+def _weighted(term: Term, step: Step) -> Any:
+    return term.loss(step) if term.weight == 1 else term.weight * term.loss(step)
 
 
 def _steps(visit: ClientVisit, partners: int) -> Iterator[Step]:

@@ -29,4 +29,5 @@ class ImageStore:
         return (self.take(index[start : start + size]) for start in range(0, len(index), size))
 
     def upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        tensor = torch.from_numpy(array)
+        return tensor if self.device == "cpu" else tensor.to(self.device, non_blocking=True)
