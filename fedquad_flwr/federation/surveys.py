@@ -4,11 +4,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.threads import side_by_side
 from fedquad_flwr.federation.gathering import Gathering
 from fedquad_flwr.federation.messages import Link, Reply, Task
 from fedquad_flwr.federation.population import Population
@@ -103,7 +105,9 @@ def solved(
             "no client reported the classes %s, so the model never predicts them", some(unseen)
         )
     products = unpack_symmetric(mean["products"], sums.shape[1])
-    layers = discriminant(sums, shares, products, exchange.sum.images)
+    # On one thread, so that its bits don't depend on the cores.
+    solve = partial(discriminant, sums, shares, products)
+    [layers] = side_by_side(solve, [exchange.sum.images], sums.device)
     spec = replace(population.spec, readout=readout, head=True, embedding=len(shares))
     shipped = population.initial_replica(spec, trained.device.type, trained.network.bf16)
     trained.load(weights)

@@ -23,8 +23,8 @@ def prompt_directory(submitted_at: str, overrides: str) -> Path | None:
         names = [Path(word).stem for word in words[:3]]
         if "flwr" not in names or "run" not in words or process.info["username"] != me:
             continue
-        line = " ".join(words)
-        ours = overrides in line if overrides else "overrides=" not in line
+        line = " ".join(words).replace("\\", "")  # TOML may have had quotes escaped
+        ours = (overrides in line or ".toml" in line) if overrides else "overrides=" not in line
         # Process times are coarse, so it may seem to have started after it submitted.
         if ours and -2 < submitted - started < SUBMITS_WITHIN and process.pid != os.getpid():
             with suppress(psutil.Error):

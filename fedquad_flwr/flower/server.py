@@ -50,7 +50,8 @@ def _settle(line: str, grid: Grid, simulated: bool) -> Config:
     """In a deployment, relative paths start at the SuperLink's directory."""
     folder: Path | None = Path.cwd()
     if simulated and grid.run.pending_at:
-        folder = prompt_directory(grid.run.pending_at, line)
+        typed = str(grid.run.override_config.get("overrides", ""))
+        folder = prompt_directory(grid.run.pending_at, typed)
     overrides = split_overrides(line)
     # The default data set's shape is no guide to the sites' images.
     chosen = simulated or any(each.startswith("data=") for each in overrides)

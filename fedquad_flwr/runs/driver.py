@@ -23,6 +23,7 @@ from fedquad_flwr.federation.surveys import whitened
 from fedquad_flwr.federation.virtual import VirtualClients
 from fedquad_flwr.runs.checkpoint import Checkpoint
 from fedquad_flwr.runs.folder import RunFolder
+from fedquad_flwr.runs.jobs import filled_in
 from fedquad_flwr.runs.progress import Progress
 from fedquad_flwr.runs.shipped import Shipped, ship
 from fedquad_flwr.tensors import nest
@@ -59,7 +60,7 @@ class _Run:
         self.cfg, self.link, self.folder, self.label = cfg, link, folder, label
         self.started = time.perf_counter()
         earlier = folder.summary()
-        self.facts = {key: earlier[key] for key in earlier.keys() & {"rounds", "mode"}}
+        self.facts = {key: earlier[key] for key in earlier.keys() & {"rounds", "mode", "filled_in"}}
         if not earlier:
             self.write_summary("running")
 
@@ -107,6 +108,8 @@ class _Run:
         # Before the greeting, so that the workers start meanwhile.
         self.floor = population.untrained() if self.cfg.eval.untrained else None
         population.greet()
+        chosen = {*self.facts.get("filled_in", []), *filled_in(self.cfg, population.cfg)}
+        self.facts["filled_in"] = sorted(chosen)
         self.population, self.cfg = population, population.cfg
         self.facts["rounds"] = checkpoint.state.round
         self._describe()

@@ -51,11 +51,13 @@ def place_sweep(jobs: list[Job], outputs: Path) -> tuple[Path, list[Config]]:
     stored = {
         path.parent: _flat(RunFolder(path.parent).config()) for path in root.glob("*/" + CONFIG)
     }
+    chosen = {path: RunFolder(path).summary().get("filled_in", []) for path in stored}
     common = set.intersection(*(set(job.overrides) for job in jobs))
     runs: dict[Path, Config] = {}
     for job in jobs:
         asked = _flat(job.cfg)
-        if path := next((path for path, kept in stored.items() if _same(asked, kept)), None):
+        same = (path for path, kept in stored.items() if _same(asked, kept, chosen.get(path, [])))
+        if path := next(same, None):
             if path not in runs:
                 kept = stored[path] | {key: asked[key] for key in _CIRCUMSTANCES}
                 runs[path] = replace(_nested(kept), output=str(path), resume=str(path))
@@ -91,12 +93,17 @@ def _resumed(job: Job) -> Config:
     return replace(_nested(kept), output=path, resume=path)
 
 
-def _same(asked: dict[str, Any], kept: dict[str, Any]) -> bool:
-    left_open = {key for key in _FILLED_IN if asked[key] in (None, "auto")}
-    if asked["clients"] is None and kept["clients"] not in (None, 10) and not asked["data.path"]:
-        return False
+def _same(asked: dict[str, Any], kept: dict[str, Any], chosen: list[str]) -> bool:
+    """A setting that is left open matches only a run in which it was left open too."""
+    left_open = {key for key in chosen if asked.get(key) in (None, "auto")}
     keys = (asked.keys() | kept.keys()) - _CIRCUMSTANCES - left_open
     return all(asked.get(key) == kept.get(key) for key in keys)
+
+
+def filled_in(asked: Config, settled: Config) -> list[str]:
+    """The settings that a run chose for itself."""
+    before, after = _flat(asked), _flat(settled)
+    return sorted(key for key in _FILLED_IN if before[key] != after[key])
 
 
 def _flat(cfg: Config) -> dict[str, Any]:

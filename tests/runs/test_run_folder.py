@@ -115,6 +115,9 @@ def test_a_sweep_finds_its_runs_again_by_their_settings(drive, quick, tmp_path):
     drive("seed=1", f"output='{first[1, 2].output}'")
     wider = placed("seed=1,2", "method=fedquad,fedquad")
     assert [cfg.resume for cfg in wider.values()] == [first[1, 2].output, None]
+    exact = placed("seed=3", "runtime.precision=fp32")[3, 2]
+    drive("seed=3", "runtime.precision=fp32", f"output='{exact.output}'")
+    assert not placed("seed=3")[3, 2].resume  # `auto` may well mean bf16
     other = placed("seed=0,1", "local.lr=0.1")
     assert not any(cfg.resume for cfg in other.values())
     assert other[1, 2].output != first[1, 2].output
