@@ -16,6 +16,7 @@ from fedquad_flwr.seeds import generator
 
 DEFAULT_CLIENTS = 10
 MAX_CLIENTS = 1_000_000
+MAX_CELLS = 200_000_000  # clients x classes, the size of `Split.counts`
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +62,7 @@ def split_clients(cfg: Config, dataset: Dataset) -> Split:
     if name == "sites" or (name == "dirichlet" and dataset.sites):
         return _sites(cfg, dataset)
     clients = len(dataset.sites) or DEFAULT_CLIENTS if cfg.clients is None else cfg.clients
-    _check_clients(clients)
+    _check_clients(clients, dataset)
     kept = ~_held_out(cfg, dataset)
     owners = np.full(len(kept), HELD_OUT, np.int64)
     owners[kept] = _deal(cfg, dataset.train.labels[kept], clients)
@@ -102,7 +103,7 @@ def _saved(cfg: Config, dataset: Dataset) -> Split:
     if cfg.partition.path is None:
         raise FedQuadError("partition=saved needs partition.path, as `fedquad partition` prints it")
     saved = load_split(Path(cfg.partition.path), dataset)
-    _check_clients(saved.clients)
+    _check_clients(saved.clients, dataset)
     if cfg.clients not in (None, saved.clients):
         raise FedQuadError(
             f"clients={cfg.clients}, but {cfg.partition.path} is a split for {saved.clients}"
@@ -139,6 +140,8 @@ def _held_out(cfg: Config, dataset: Dataset) -> np.ndarray:
     return mask
 
 
-def _check_clients(clients: int) -> None:
+def _check_clients(clients: int, dataset: Dataset) -> None:
+    if MAX_CLIENTS >= clients > (most := MAX_CELLS // max(1, len(dataset.classes))):
+        raise FedQuadError(f"with {len(dataset.classes):,} classes, clients is at most {most:,}")
     if not 1 <= clients <= MAX_CLIENTS:
         raise FedQuadError(f"clients must be from 1 to {MAX_CLIENTS:,}, not {clients:,}")
