@@ -43,6 +43,7 @@ def watch(command: list[str], memory: bool = False, exit_code: int = 0, rounds: 
     With `rounds`, the command is interrupted after that many.
     """
     seen, started = Watched(), time.perf_counter()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored, it would be inherited
     process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     def sample() -> None:

@@ -1,6 +1,7 @@
 """Faults of a simulation on real Ray."""
 
 import os
+import random
 import signal
 import subprocess
 import time
@@ -8,6 +9,13 @@ import time
 import pytest
 
 from fedquad_flwr.flower.pool import place
+
+
+def all_end(offspring):
+    deadline = time.monotonic() + 20
+    while offspring() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return not offspring()
 
 
 def test_a_killed_worker_then_ctrl_c_then_resume(
@@ -20,6 +28,8 @@ def test_a_killed_worker_then_ctrl_c_then_resume(
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        # A shell's background jobs ignore Ctrl-C, and hand that down.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     log = ""
     for line in process.stderr:
@@ -31,10 +41,7 @@ def test_a_killed_worker_then_ctrl_c_then_resume(
             os.killpg(process.pid, signal.SIGINT)
     assert process.wait(60) == 130 and "Traceback" not in log, log
     assert "a Ray worker died" in log and "can be resumed" in log
-    deadline = time.monotonic() + 10
-    while offspring() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert not offspring()
+    assert all_end(offspring)
     run = read_run(tmp_path / "run")
     assert run.summary["status"] == "failed" and len(run.lines) < 25
 
@@ -43,6 +50,24 @@ def test_a_killed_worker_then_ctrl_c_then_resume(
     assert run.model == drive(*settings).model
     assert [line["round"] for line in run.lines] == list(range(1, 26))
     assert not any(line["missing"] for line in run.lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [("method=fedquad",), ("method=moon", "server=momentum")])
+def test_kill_9_of_the_real_command(tmp_path, command, read_run, drive, quick, offspring, method):
+    """Each kill comes at a random moment after a life's first round."""
+    settings, rng = [*quick, *method, "rounds=150"], random.Random(1)
+    words, run = ["fedquad", "train", *settings, "output=run"], read_run(tmp_path / "run")
+    for _ in range(20):
+        process = subprocess.Popen(words, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+        assert any(line.startswith("round") for line in process.stderr)
+        time.sleep(rng.uniform(0, 0.12))
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+        words = ["fedquad", "resume", "run"]
+    assert command(*words, cwd=tmp_path)[0] == 0 and all_end(offspring)
+    assert run.model == drive(*settings).model
+    assert [line["round"] for line in run.lines] == list(range(1, 151))
 
 
 @pytest.mark.parametrize(
