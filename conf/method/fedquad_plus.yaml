@@ -8,7 +8,8 @@ defaults:
 method:
   name: fedquad_plus
 model:
-  whiten: true
+  # Only the paper's network has a first layer to whiten, and only if that is trained.
+  whiten: ${if_equal:${model.backbone},cnn,${if_equal:${model.frozen},true,false,true},false}
   readout: mirrored
 local:
   lr: 0.002

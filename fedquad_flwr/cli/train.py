@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedquad_flwr.config.compose import command_line
 from fedquad_flwr.config.schema import Config, Job
+from fedquad_flwr.data.sources import check_path
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.flower.launch import simulate
 from fedquad_flwr.runs.jobs import is_finished, place_run, place_sweep
@@ -20,6 +21,8 @@ def main(argv: list[str]) -> int:
 
 
 def run_one(job: Job) -> int:
+    if not job.cfg.resume:
+        check_path(job.cfg.data)
     cfg = place_run(job, Path.cwd() / "outputs")
     if is_finished(cfg):
         print(f"FedQuad finished already. Results are in {cfg.output}")

@@ -98,6 +98,6 @@ def check(cfg: Config) -> None:
     if cfg.method["mining"] != "random" and cfg.method["sampler"] == "offline":
         raise FedQuadError("method.mining looks within a batch, so it needs method.sampler=batch")
     if cfg.model.whiten and (cfg.model.backbone != "cnn" or cfg.model.frozen):
-        raise FedQuadError("model.whiten is for the backbone cnn, not frozen: set it to false")
+        raise FedQuadError("model.whiten=true needs model.backbone=cnn and model.frozen=false")
     if cfg.eval.patience and not cfg.eval.validation:
         raise FedQuadError("eval.patience stops on a validation split: set eval.validation=0.1")

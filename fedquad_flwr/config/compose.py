@@ -26,6 +26,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout or a Flower bundle.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+PATHS = ("data.path", "data.cache", "partition.path", "output", "resume")
+
 ConfigStore.instance().store("schema", Config)
 OmegaConf.register_new_resolver(
     "if_equal", lambda a, b, then, otherwise: then if a == b else otherwise, replace=True
@@ -35,7 +37,7 @@ OmegaConf.register_new_resolver(
 def compose(overrides: list[str], relative: bool = False) -> Config:
     """Paths become absolute, from the working directory, unless `relative` is set."""
     with _one_line_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        cfg = _checked(hydra.compose("config", overrides))
+        cfg = _checked(hydra.compose("config", list(map(_quoted, overrides))))
     return cfg if relative else anchor_paths(cfg, Path.cwd())
 
 
@@ -57,7 +59,7 @@ def command_line(argv: list[str]) -> list[Job]:
     with (
         tempfile.TemporaryDirectory() as scratch,
         patch.dict(os.environ, HYDRA_FULL_ERROR="1", FEDQUAD_SCRATCH=scratch),
-        patch.object(sys, "argv", ["fedquad train", *argv]),
+        patch.object(sys, "argv", ["fedquad train", *map(_quoted, argv)]),
         _one_line_errors(),
     ):
         collect()
@@ -68,7 +70,7 @@ def command_line(argv: list[str]) -> list[Job]:
 def anchor_paths(cfg: Config, folder: Path | None) -> Config:
     """Make the paths absolute. With no folder to start from, a relative one is refused."""
     places = {"data.": cfg.data, "partition.": cfg.partition, "": cfg}
-    for key in ("data.path", "data.cache", "partition.path", "output", "resume"):
+    for key in PATHS:
         name = key.rpartition(".")[2]
         owner = places[key.removesuffix(name)]
         if (value := getattr(owner, name)) is not None:
@@ -80,6 +82,14 @@ def anchor_paths(cfg: Config, folder: Path | None) -> Config:
                 )
             setattr(owner, name, str(((folder or Path()) / path).resolve()))
     return cfg
+
+
+def _quoted(override: str) -> str:
+    """A path is taken as typed, unless it uses Hydra's quotes, lists or interpolation."""
+    key, _, value = override.partition("=")
+    if key in PATHS and re.search(r"[^\w/.-]", value, re.ASCII):
+        return override if re.search(r"""^['"]|,|\$\{|\\""", value) else f'{key}="{value}"'
+    return override
 
 
 def _checked(composed: DictConfig) -> Config:

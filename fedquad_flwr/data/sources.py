@@ -27,16 +27,23 @@ class Source(NamedTuple):
     read: Callable[[], Listing]
 
 
+def check_path(cfg: DataConfig) -> None:
+    """The mistakes that show without reading anything."""
+    if cfg.name == "digits" and cfg.path:
+        raise FedQuadError("data=digits takes no data.path: add data=custom to read your own")
+    if cfg.path and not Path(cfg.path).exists():
+        raise FedQuadError(f"{cfg.path} does not exist")
+    if not cfg.path and cfg.name not in ("digits", *ARCHIVES):
+        raise FedQuadError(f"data={cfg.name} needs data.path: {KINDS}")
+
+
 def find_source(cfg: DataConfig) -> Source:
+    check_path(cfg)
     if cfg.name == "digits":
-        if cfg.path:
-            raise FedQuadError("data=digits takes no data.path: add data=custom to read your own")
         return Source("digits", _list_digits)
     if cfg.name in ARCHIVES:
         return _official_source(cfg)
-    if not cfg.path:
-        raise FedQuadError(f"data={cfg.name} needs data.path: {KINDS}")
-    return own_source(Path(cfg.path), cfg.channels)
+    return own_source(Path(str(cfg.path)), cfg.channels)
 
 
 def own_source(path: Path, channels: int | None) -> Source:

@@ -93,6 +93,7 @@ def solved(
     if readout == "none" or not clients:
         yield weights
         return
+    log.info("solving the final classifier from the feature sums of %d clients", len(clients))
     exchange = Survey(population, "features", clients, weights)
     mean = exchange.take(link, traffic)
     sums, shares = mean["class_sums"], mean["class_counts"][:, 0]

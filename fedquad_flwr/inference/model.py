@@ -18,7 +18,7 @@ from fedquad_flwr.evaluation.classifiers import centre_logits
 from fedquad_flwr.evaluation.embed import GPU_PIXELS, embed
 from fedquad_flwr.inference.inputs import Inputs, pictures
 from fedquad_flwr.models.network import Network
-from fedquad_flwr.runs.folder import MODEL
+from fedquad_flwr.runs.folder import MODEL, RunFolder
 from fedquad_flwr.runs.model_file import load_model
 from fedquad_flwr.training.device import choose_device
 
@@ -100,6 +100,8 @@ class Model:
 def model_path(run: str | os.PathLike[str]) -> Path:
     path = Path(run).expanduser()
     if path.is_dir() and not (path / MODEL).is_file():
+        if status := RunFolder(path).summary().get("status"):
+            raise FedQuadError(f"{run} has no model yet ({status}): wait, or `fedquad resume` it")
         raise FedQuadError(f"{run} holds no {MODEL}: name the folder of one finished run")
     if not path.exists():
         raise FedQuadError(f"{run} does not exist")

@@ -116,7 +116,8 @@ def entry(name: str, most: int = 90) -> str:
 
 def shorten(name: object, most: int) -> str:
     text = printable(name)
-    return text if len(text) <= most else text[: most - 1] + "…"
+    end = most // 3  # names often differ only there
+    return text if len(text) <= most else f"{text[: most - end - 1]}…{text[-end:]}"
 
 
 def colour(index: int) -> str:

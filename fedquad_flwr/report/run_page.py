@@ -71,7 +71,10 @@ def _training(group: Group) -> Iterator[Plot]:
     draw.line(loss, group.curve("loss"), "training loss", 9)
     draw.describe(loss, "loss", "round")
     add_legend(figure)
-    yield Plot("learning", "Learning curves", "Round 0 is the untrained network.", figure)
+    caption = "Scored every eval.every rounds, and after the last."
+    if any(0 in group.curve("accuracy", key) for key in PROTOCOLS):
+        caption += " Round 0 is the untrained network."
+    yield Plot("learning", "Learning curves", caption, figure)
 
 
 def _geometry(group: Group) -> Iterator[Plot]:
@@ -83,7 +86,9 @@ def _geometry(group: Group) -> Iterator[Plot]:
             draw.line(axes, local, "local models before aggregation", 1)
             draw.describe(axes, GEOMETRY[key], "round")
         add_legend(figure)
-        caption = "On test images. The shift is from one evaluation to the next."
+        caption = "On test images."
+        if "centre_shift" in keys:
+            caption += " The shift is from one evaluation to the next."
         yield Plot("embedding-rounds", "The embeddings over the rounds", caption, figure)
 
 

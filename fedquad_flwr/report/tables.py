@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fedquad_flwr.report.runs import lookup
 from fedquad_flwr.report.settings import label
-from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, Study, arrange, untrained
+from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, Stat, Study, arrange, untrained
 from fedquad_flwr.report.table import Table
 
 MOST_COLUMNS = 9
@@ -96,16 +96,20 @@ def site_table(group: Group, title: str) -> Iterator[Table]:
         if any(group.stat("sites", site, *path) for site in group.sites)
     }
 
+    def text(stat: Stat) -> str:
+        """Beside counts of images, "n=1" would read as one more."""
+        return stat.text().replace("n=", "seeds: ") if stat.sd is not None else f"{stat.mean:.2f}"
+
     def cell(site: str, name: str) -> str:
         stat = group.stat("sites", site, *columns[name])
         if stat is None:
             return "not available"
-        return f"{stat.mean:,.0f}" if name in SITE_SIZES else stat.text()
+        return f"{stat.mean:,.0f}" if name in SITE_SIZES else text(stat)
 
     if rows := [[site, *(cell(site, name) for name in columns)] for site in group.sites]:
         note = "By the head, or by class centres for a method without one."
         if whole := group.stat("accuracy", "head") or group.stat("centres_accuracy"):
-            note += f" The federated model on all test images: {whole.text()}."
+            note += f" The federated model on all test images: {text(whole)}."
         yield Table(title, ["site", *columns], rows, note)
 
 

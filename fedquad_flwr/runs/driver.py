@@ -194,6 +194,8 @@ class _Run:
             for client, scores in local_only(population, self.link, self.initial, rounds).items():
                 row = {"train_images": int(population.sizes[client])}
                 sites.setdefault(population.key(client), row)["local_only"] = scores
+                found = [f"{v:.1f}% on {k} test images" for k, v in scores.items() if v is not None]
+                log.info("%s%s alone: %s", self.label, population.name(client), ", ".join(found))
         shipped.save(self.folder.path)
         if not rounds:
             self.folder.keep_rounds(0)

@@ -47,18 +47,27 @@ def test_moons_weight_follows_the_data(data, mu):
         ("rounds=2.5", "rounds"),
         ("eval.patience=2", "eval.validation"),
         ("seed=0,1", "-m"),
-        ("data.path=my images", None),
         ("rounds", "KEY=VALUE"),
+        ("data.path=.", "data=custom"),
+        ("data=custom data.path=imgaes", "imgaes does not exist"),
     ],
 )
 def test_a_mistake_gets_one_line_and_starts_nothing(override, named, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if named is None:  # a space needs no quotes
-        assert compose([override]).data.path == str(tmp_path / "my images")
-        return
-    assert main(["train", override]) == 1
+    assert main(["train", *override.split()]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert named in line and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["my scans (2026)", "胸部", "St Mary's", "skew/seed=0", "007"])
+def test_a_path_needs_no_quotes_for_hydra(name):
+    assert compose([f"data.path=/{name}"]).data.path == f"/{name}"
+
+
+def test_the_recipe_whitens_only_what_it_can():
+    others = ([], ["model.frozen=true"], ["model.backbone=resnet18"])
+    whitens = [compose(["method=fedquad_plus", *each]).model.whiten for each in others]
+    assert whitens == [True, False, False]
 
 
 def test_help_and_mistakes_import_neither_torch_nor_ray():
