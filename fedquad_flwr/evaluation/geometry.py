@@ -36,7 +36,8 @@ def geometry(embeddings: Tensor, labels: Tensor) -> Geometry:
     intra = within / pairs_within if pairs_within else None
     inter = (total - within) / pairs_between if pairs_between else None
     ratio = inter / intra if intra and inter is not None else None
-    return Geometry(intra, inter, ratio, effective_rank(points))
+    [rank] = side_by_side(effective_rank, [points], points.device)  # the same bits on any cores
+    return Geometry(intra, inter, ratio, rank)
 
 
 def effective_rank(embeddings: Tensor) -> float | None:

@@ -13,7 +13,7 @@ import ray
 from flwr.app import Context, Message
 from flwr.simulation.ray_transport.ray_actor import ClientAppActor
 
-from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.errors import FedQuadError, Interrupted
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class Pool:
         self.depth = 2 * max(1, math.ceil(asked["num_cpus"]))
         self._actors = [self._start(each) for each in self.resources]
         self._loads = dict.fromkeys(range(len(self._actors)), 0)
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
 
     def run(self, app: Any, message: Message, context: Context) -> tuple[Message, Context]:
         with self._lock:
@@ -100,6 +100,8 @@ class Pool:
             self._loads[slot] = self._loads.pop(slot) + 1  # to the back, so that ties take turns
         try:
             for _ in range(ATTEMPTS):
+                if not self.resources:
+                    raise Interrupted
                 actor = self._actors[slot]
                 try:
                     return ray.get(actor.run.remote(app, message, "", context))[1:]
@@ -109,12 +111,15 @@ class Pool:
         finally:
             with self._lock:
                 self._loads[slot] -= 1
+                self._lock.notify_all()
 
     def close(self) -> None:
+        """Waits for the calls under way: one that outlived Ray would start it again."""
         with self._lock:
             self.resources = []
             for actor in self._actors:
                 ray.kill(actor)
+            self._lock.wait_for(lambda: not any(self._loads.values()), 10)
 
     def _replace(self, slot: int, dead: Any) -> None:
         with self._lock:

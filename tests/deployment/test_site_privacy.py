@@ -65,7 +65,9 @@ def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
         near.connect(root / "east", registered=False),
         near.connect(write_site(tmp_path / "b", {"cat": 9})),
     )
-    for number, method in enumerate(("fedproc", "scaffold", "moon", "fedquad_no_ce")):
+    for number, method in enumerate(
+        ("fedproc", "scaffold", "moon", "fedquad_no_ce", "fedquad_plus")
+    ):
         near.output = tmp_path / f"run{number}"
         near.run(f"{QUICK} method={method} local.keep_optimizer=true")
     replies = [reply for _, _, reply in near.traffic]

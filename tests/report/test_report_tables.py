@@ -90,7 +90,7 @@ def test_a_deployment_shows_its_sites_and_what_it_cannot_know(make_run):
     folder = make_run(summary=summary, classes="ab")
     assert accuracy_tables(folder)[1].rows == [["fedavg", "not available"]]
     (sites,) = tables.site_tables(Study([folder]))
-    assert sites.rows == [["x", "9", "4", "75.00 (n=1)", "50.00 (n=1)"]]
+    assert sites.rows == [["x", "9", "4", "75.00", "50.00"]]
     auroc = next(tables.measure_tables(Study([folder]), tables.BINARY))
     assert (auroc.rows, auroc.note) == ([["fedavg", "0.900 (n=1)"]], "Positive class: b.")
 
