@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from importlib import import_module
 
@@ -33,6 +34,9 @@ def main(argv: list[str] | None = None) -> int:
     show_log()
     try:
         return import_module(f"fedquad_flwr.cli.{command}").main(argv[1:]) or 0
+    except BrokenPipeError:  # the reader stopped early, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except (FedQuadError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,11 +20,8 @@ def model_parser(command: str, description: str | None, paths: bool) -> argparse
 
 @contextmanager
 def standard_output() -> Iterator[TextIO]:
-    """UTF-8 in any locale, and a quiet end when the reader stops early, as `head` does."""
+    """UTF-8 in any locale."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    try:
-        yield sys.stdout
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    yield sys.stdout
+    sys.stdout.flush()

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from zipfile import BadZipFile
 import numpy as np
 import yaml
 
+from fedquad_flwr.config.schema import Config
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.runs import FORMAT
 from fedquad_flwr.runs.folder import ANALYSIS, CONFIG, METRICS, SUMMARY
@@ -85,6 +86,7 @@ def read_run(folder: Path) -> Run:
         needed = {"seed", "rounds", "method.name", "data.name"}
         if absent := (needed - config.keys()) | ({"status"} - summary.keys()):
             raise KeyError(*sorted(absent))
+        config = _flatten(asdict(Config())) | config  # a setting newer than the run had its default
         return Run(folder, config, summary, [json.loads(line) for line in lines])
     except (OSError, AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError) as error:
         raise FedQuadError(f"{folder} is not a readable run ({error!r})") from error

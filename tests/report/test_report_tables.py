@@ -129,3 +129,12 @@ def test_names_stay_text():
     escaped = r"{[}a{]}\_b\textbar{}\textless{}i\textgreater{}\textbackslash{}input \$5"
     assert escaped + r"   & 1 $\pm$ 2 \\" in as_latex(table)
     assert "\x1b" not in as_text(table)
+
+
+def test_a_run_from_before_a_setting_existed_had_its_default(make_run, tmp_path):
+    make_run("fedquad", 50)
+    [stored] = tmp_path.rglob("config.yaml")
+    assert "  schedule: constant\n" in stored.read_text()
+    stored.write_text(stored.read_text().replace("  schedule: constant\n", ""))
+    make_run("fedquad", 52, seed=1)
+    assert accuracy_tables(tmp_path)[0].rows[0][1] == "51.00 ± 1.41 (n=2)"
