@@ -18,10 +18,13 @@ from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.tensors import Tensors, nest, size_in_bytes, under
 
 GEOMETRY = ("intra", "inter", "separation", "effective_rank")
+STATE_BYTES = 7 << 20  # in one message, which is copied several times on its way
 
 
 class ClientStates(Protocol):
     """A dict will do; a run keeps them in files."""
+
+    def __len__(self) -> int: ...
 
     def get(self, client: int, /) -> Tensors | None: ...
 
@@ -59,6 +62,14 @@ class Coordinator(Gathering):
             own |= nest(f"state/{client}", self.client_states.get(client) or {})
         details = {"geometry": self.measure_local_models}
         return Task("train", self.cfg, self.population.spec, self.round, group, details, own)
+
+    def group_size(self) -> int:
+        """Each client with state brings about a model's worth. Round 1 shows whether they do."""
+        if self.client_states:
+            return max(1, STATE_BYTES // size_in_bytes(self.common))
+        if self.round == 1:
+            return max(1, 8 * STATE_BYTES // size_in_bytes(self.common))
+        return super().group_size()
 
     def inspect(self, task: Task, reply: Reply) -> None:
         update = under("update", reply.tensors)

@@ -37,9 +37,13 @@ class Gathering(ABC):
     def inspect(self, task: Task, reply: Reply) -> None:
         """Raise BadUpdate unless the reply's update is what was asked for."""
 
+    def group_size(self) -> int:
+        """The most clients in one message."""
+        return max(1, len(self.asked))
+
     def plan(self) -> Iterator[Task]:
         """One task for each group, built only when it is taken."""
-        for group in self.population.groups(self.asked, size_in_bytes(self.common)):
+        for group in self.population.groups(self.asked, self.group_size()):
             task = self.task(group)
             sent = len(group) * size_in_bytes(self.common) + size_in_bytes(task.tensors)
             task.tensors |= self.common

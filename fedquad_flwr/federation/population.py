@@ -35,8 +35,8 @@ class Population(ABC):
     timeout: float | None  # for an exchange
 
     @abstractmethod
-    def groups(self, clients: list[int], model_bytes: int) -> list[list[int]]:
-        """The clients that travel in one message."""
+    def groups(self, clients: list[int], most: int) -> list[list[int]]:
+        """The clients that travel in one message, about `most` at the most."""
 
     @abstractmethod
     def address(self, task: Task) -> Task | None:

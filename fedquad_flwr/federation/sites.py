@@ -64,7 +64,7 @@ class Sites(Population):
         self.roster.admit()
         self._count()
 
-    def groups(self, clients: list[int], model_bytes: int) -> list[list[int]]:
+    def groups(self, clients: list[int], most: int) -> list[list[int]]:
         return [[client] for client in clients]
 
     def address(self, task: Task) -> Task | None:

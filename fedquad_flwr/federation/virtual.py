@@ -27,8 +27,6 @@ from fedquad_flwr.hardware import cores
 from fedquad_flwr.tensors import Tensors
 from fedquad_flwr.training.device import choose_device, choose_precision
 
-MESSAGE_BYTES = 64 << 20  # each client of a group may bring a model's worth of state
-
 
 class VirtualClients(Population):
     def __init__(
@@ -71,8 +69,8 @@ class VirtualClients(Population):
         workers = len(replies) if runtime.device == "cuda" else min(len(replies), room)
         self._messages = max(len(self.link.nodes()), workers)
 
-    def groups(self, clients: list[int], model_bytes: int) -> list[list[int]]:
-        enough = math.ceil(len(clients) * model_bytes / MESSAGE_BYTES)
+    def groups(self, clients: list[int], most: int) -> list[list[int]]:
+        enough = math.ceil(len(clients) / most)
         return balanced_groups(clients, self.sizes, max(self._messages, enough))
 
     def address(self, task: Task) -> Task:

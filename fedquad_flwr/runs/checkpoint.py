@@ -23,6 +23,9 @@ class ClientFiles:
         self.folder, self.versions = folder, versions
         self._outdated = set(folder.glob("*")) - {self._path(client) for client in versions}
 
+    def __len__(self) -> int:
+        return len(self.versions)
+
     def get(self, client: int) -> Tensors | None:
         return load(self._path(client).read_bytes()) if client in self.versions else None
 
