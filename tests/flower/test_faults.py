@@ -11,8 +11,8 @@ import pytest
 from fedquad_flwr.flower.pool import place
 
 
-def all_end(offspring):
-    deadline = time.monotonic() + 20
+def all_end(offspring, seconds):
+    deadline = time.monotonic() + seconds
     while offspring() and time.monotonic() < deadline:
         time.sleep(0.1)
     return not offspring()
@@ -41,7 +41,7 @@ def test_a_killed_worker_then_ctrl_c_then_resume(
             os.killpg(process.pid, signal.SIGINT)
     assert process.wait(60) == 130 and "Traceback" not in log, log
     assert "a Ray worker died" in log and "can be resumed" in log
-    assert all_end(offspring)
+    assert all_end(offspring, 20)
     run = read_run(tmp_path / "run")
     assert run.summary["status"] == "failed" and len(run.lines) < 25
 
@@ -65,9 +65,10 @@ def test_kill_9_of_the_real_command(tmp_path, command, read_run, drive, quick, o
         process.kill()
         assert process.wait() == -signal.SIGKILL
         words = ["fedquad", "resume", "run"]
-    assert command(*words, cwd=tmp_path)[0] == 0 and all_end(offspring)
+    assert command(*words, cwd=tmp_path)[0] == 0
     assert run.model == drive(*settings).model
     assert [line["round"] for line in run.lines] == list(range(1, 151))
+    assert all_end(offspring, 120)  # two of Ray's agents first try to report the death
 
 
 @pytest.mark.parametrize(
