@@ -108,14 +108,14 @@ def peak_flops(dtype_name: str) -> float:
     import torch
 
     from fedquad_flwr.evaluation.products import linear
+    from fedquad_flwr.evaluation.threads import use_threads
 
     square = torch.randn(2048, 2048).to(getattr(torch, dtype_name))
     # By PyTorch's default library and by oneDNN, which in fp32 may be twice as fast.
     products = (lambda: square @ square, lambda: linear(square, square))
 
     def best(_: int) -> float:
-        torch.get_num_threads()
-        torch.set_num_threads(1)
+        use_threads(1)
         times = []
         for product in products * 6:
             started = time.perf_counter()

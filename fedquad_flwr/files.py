@@ -1,6 +1,8 @@
-"""Writing a file so that a crash or a full disk leaves the old one whole."""
+"""Writing files without losing what is there, even to a crash or a full disk."""
 
 import os
+from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 
 
@@ -15,3 +17,8 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def numbered(parent: Path, name: str) -> Iterator[Path]:
+    """The paths to try for something new: NAME, NAME_2, NAME_3, and so on."""
+    return (parent / (name if n == 1 else f"{name}_{n}") for n in count(1))

@@ -23,12 +23,13 @@ def side_by_side(
     if device.type != "cpu" or budget == 1:
         return [work(piece) for piece in pieces]
     try:
-        with ThreadPoolExecutor(budget, initializer=_use_one_thread) as pool:
+        with ThreadPoolExecutor(budget, initializer=use_threads, initargs=(1,)) as pool:
             return list(pool.map(work, pieces))
     finally:
         torch.set_num_threads(budget)  # the workers also set the default of threads made later
 
 
-def _use_one_thread() -> None:
+def use_threads(count: int) -> None:
+    """Give a new thread this many intra-op threads."""
     torch.get_num_threads()  # a thread's first call takes the default, and would undo the next line
-    torch.set_num_threads(1)
+    torch.set_num_threads(count)

@@ -3,7 +3,6 @@
 import logging
 import re
 import secrets
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from fedquad_flwr.files import write_atomically
+from fedquad_flwr.files import numbered, write_atomically
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.runs.model_file import save_model
 from fedquad_flwr.tensors import Tensors
@@ -46,10 +45,9 @@ class SiteDisk:
         """A resumed run replaces its own model. Another run of that name gets NAME_2, and so on."""
         from fedquad_flwr.runs.folder import MODEL  # loads YAML, which no other message needs
 
-        names = (_plain(name) + (f"_{n}" if n > 1 else "") for n in count(1))
         self.output.mkdir(parents=True, exist_ok=True)
         with FileLock(self.output / ".lock"):  # sites on one machine may share `output`
-            folder = next(self.output / n for n in names if _is_for(run, self.output / n))
+            folder = next(f for f in numbered(self.output, _plain(name)) if _is_for(run, f))
             folder.mkdir(exist_ok=True)
             write_atomically(folder / RUN_ID, run)
             save_model(folder / MODEL, network, centres, "fp32")

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from filelock import FileLock, Timeout
 from fedquad_flwr.config.checks import check
 from fedquad_flwr.config.schema import Config, from_dict
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.files import write_atomically
+from fedquad_flwr.files import numbered, write_atomically
 from fedquad_flwr.runs import FORMAT
 
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
@@ -98,8 +97,7 @@ def new_folder(parent: Path, name: str) -> Path:
     """Make a folder that no other run has, even one that starts in the same second."""
     stem = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{name}"
     parent.mkdir(parents=True, exist_ok=True)
-    for attempt in count(1):
-        path = parent / (stem if attempt == 1 else f"{stem}_{attempt}")
+    for path in numbered(parent, stem):
         try:
             path.mkdir()
             break

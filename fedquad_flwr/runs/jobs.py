@@ -5,12 +5,12 @@ import re
 from dataclasses import asdict, replace
 from functools import reduce
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from fedquad_flwr.config.schema import Config, Job, from_dict
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.files import numbered
 from fedquad_flwr.runs.folder import CONFIG, RunFolder, new_folder
 
 # Where and how patiently a run is carried out. None of these changes what it is.
@@ -63,8 +63,7 @@ def place_sweep(jobs: list[Job], outputs: Path) -> tuple[Path, list[Config]]:
                 runs[path] = replace(_nested(kept), output=str(path), resume=str(path))
             continue
         name = _safe(",".join(each for each in job.overrides if each not in common) or "run")
-        names = (root / (name if n == 1 else f"{name}_{n}") for n in count(1))
-        path = next(each for each in names if each not in stored)
+        path = next(each for each in numbered(root, name) if each not in stored)
         stored[path], runs[path] = asked, replace(job.cfg, output=str(path))
     return root, list(runs.values())
 

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 
-import torch
-
+from fedquad_flwr.evaluation.threads import use_threads
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
@@ -19,12 +18,7 @@ from fedquad_flwr.training.device import keep_freed_memory
 def lanes(count: int, threads: int) -> ThreadPoolExecutor:
     """PyTorch releases the interpreter's lock in its kernels, so the lanes run side by side."""
     keep_freed_memory()
-
-    def start() -> None:
-        torch.get_num_threads()  # a thread's first call takes the default, and would undo the next
-        torch.set_num_threads(threads)
-
-    return ThreadPoolExecutor(count, "lane", initializer=start)
+    return ThreadPoolExecutor(count, "lane", initializer=use_threads, initargs=(threads,))
 
 
 class Replicas:
