@@ -7,6 +7,7 @@ The images are synthetic, so this says nothing about accuracy on real ones.
 
 import argparse
 import copy
+import statistics
 import sys
 import time
 import unittest
@@ -19,6 +20,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from benchmarks.flops import training_flops
 from fedquad_flwr.config.schema import Config, LocalConfig, PartitionConfig, RuntimeConfig
 from fedquad_flwr.data.dataset import Dataset, Images
 from fedquad_flwr.federation.in_process import Federation
@@ -81,23 +83,26 @@ def plain_round(federation: Federation, device: str) -> Callable[[], None]:
     return play
 
 
-def seconds(play: Callable[[], Any], rounds: int) -> float:
-    play()
-    started = time.perf_counter()
+def seconds(play: Callable[[], Any], rounds: int) -> list[float]:
+    """Of each round. A round ends with its result on the host."""
+    marks = [time.perf_counter()]
     for _ in range(rounds):
         play()
-    return time.perf_counter() - started
+        marks.append(time.perf_counter())
+    return np.diff(marks).tolist()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny work")
-    rehearse = parser.parse_args().rehearse
-    device, shrink = ("cpu", 5) if rehearse else ("cuda", 1)
-    if not rehearse:
+    parser.add_argument("--no-tests", action="store_true", help="the timings alone")
+    options = parser.parse_args()
+    device, shrink = ("cpu", 5) if options.rehearse else ("cuda", 1)
+    if not options.rehearse:
         if not torch.cuda.is_available():
             sys.exit("PyTorch sees no GPU")
         print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
+    if not options.rehearse and not options.no_tests:
         tests = unittest.defaultTestLoader.discover(str(Path(__file__).parents[1] / "tests/cuda"))
         if not unittest.TextTestRunner().run(tests).wasSuccessful():
             sys.exit(1)
@@ -109,17 +114,25 @@ def main() -> None:
             runtime=RuntimeConfig(device=device),
             clients=clients // shrink,
         )
-        dataset = synthetic(200, 8) if rehearse else synthetic(clients * images)
+        dataset = synthetic(200, 8) if options.rehearse else synthetic(clients * images)
         federation = Federation(cfg, dataset)
-        ours = seconds(federation.play, 2) / 2
-        torch.backends.cudnn.allow_tf32 = True  # PyTorch's default, which we switch off
-        plain = seconds(plain_round(federation, device), 2) / 2
+        whole = seconds(federation.play, 20 // shrink)
+        ours = statistics.median(whole)
+        # PyTorch's defaults, which we change.
+        with torch.backends.cudnn.flags(enabled=True, deterministic=False, allow_tf32=True):
+            plain = seconds(plain_round(federation, device), 2)[-1]
         print(
-            f"{title} clients: {ours:.3f} s a round, the plain loop {plain:.3f} s: "
-            f"{plain / ours:.1f} times as fast (target {target})"
+            f"{title} clients: {ours:.3f} s a round ({whole[0]:.2f} s the first), the plain loop "
+            f"{plain:.3f} s: {plain / ours:.1f} times as fast (target {target})"
         )
-    whole = seconds(federation.play, 20 // shrink)
-    print(f"the paper's 10-client run: {whole:.1f} s of rounds (target 20 s on an H100)")
+    print(f"the paper's 10-client run: {sum(whole):.1f} s of rounds (target 20 s on an H100)")
+    if not options.rehearse:
+        print(f"at most {torch.cuda.max_memory_reserved() / 1e9:.1f} GB of the GPU's memory")
+        square = torch.randn(8192, 8192, device=device, dtype=torch.bfloat16)
+        products = seconds(lambda: [square @ square for _ in range(20)][-1][0, 0].item(), 5)
+        peak, rate = 20 * 2 * 8192**3 / min(products), 5 * clients * images / ours
+        share = rate * training_flops(32) / peak
+        print(f"{rate:,.0f} images/s: {share:.0%} of {peak / 1e12:.0f} TFLOP/s in bf16")
 
 
 if __name__ == "__main__":

@@ -97,12 +97,6 @@ def save(path: Path, source: Dataset, rows: np.ndarray) -> list[str]:
     return ["data=custom", f"data.path={path}", f"data.cache={path.parent}/cache"]
 
 
-def training_flops(size: int) -> float:
-    """Of the paper's convolutions for one image, forward and backward."""
-    first, second, third = (size**2 * 18 * each for each in (3 * 64, 64 * 128 / 4, 128 * 256 / 16))
-    return 2 * first + 3 * (second + third)  # the images need no gradient
-
-
 def peak_flops(dtype_name: str) -> float:
     """The best rate of large matrix products, one on each core at once."""
     import torch

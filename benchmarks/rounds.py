@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measure import cifar10, peak_flops, print_table, save, train, training_flops, watch
+from benchmarks.flops import training_flops
+from benchmarks.measure import cifar10, peak_flops, print_table, save, train, watch
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.load import load_dataset

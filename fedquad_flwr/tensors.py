@@ -16,5 +16,9 @@ def under(prefix: object, tensors: Tensors) -> Tensors:
     return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}
 
 
+def moved(tensors: Tensors, device: str) -> Tensors:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
 def size_in_bytes(tensors: Tensors) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())

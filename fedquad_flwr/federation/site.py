@@ -26,11 +26,13 @@ from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.federation.site_settings import Refusal, SiteSettings, for_the_server
 from fedquad_flwr.federation.statistics import SITE_MIN_CLASS_COUNT, release
 from fedquad_flwr.federation.sums import BadUpdate
-from fedquad_flwr.federation.worker import Worker, site_stream
+from fedquad_flwr.federation.tally import Outcome
+from fedquad_flwr.federation.worker import Job, Order, Worker, site_stream
 from fedquad_flwr.hardware import cores
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.seeds import generator
-from fedquad_flwr.tensors import Tensors, nest, under
+from fedquad_flwr.tensors import Tensors, moved, nest, under
+from fedquad_flwr.training.lanes import Lane
 
 log = logging.getLogger(__name__)
 
@@ -148,21 +150,22 @@ class SiteWorker(Worker):
     def explain(self, error: Exception) -> str:
         return str(error) if isinstance(error, BadUpdate) else for_the_server(error)
 
-    def _train(self, task: Task, dataset: Dataset, client: int) -> tuple[Tensors, Tensors, int]:
+    def _train(self, order: Order, client: int, lane: Lane) -> Job:
         """The client's state stays here, and the server's checkpoint holds a ticket for it.
 
         An optimiser's moments show the last few images, and a method may keep a row per image.
         """
-        run, own = f"{task.details['run']}-{self._id}", f"state/{client}"
-        tensors = dict(task.tensors)
-        if (ticket := tensors.pop(f"{own}/ticket", None)) is not None:
-            state = self.disk.get_state(run, int(ticket))
-            self._lost_state = state is None
-            tensors |= nest(own, state or {})
-        update, state, images = super()._train(replace(task, tensors=tensors), dataset, client)
+        run, states = f"{order.task.details['run']}-{self._id}", dict(order.states)
+        if (ticket := states.pop(f"{client}/ticket", None)) is not None:
+            kept = self.disk.get_state(run, int(ticket))
+            self._lost_state = kept is None
+            states |= nest(client, kept or {})
+        update, state, images = yield from super()._train(
+            order._replace(states=states), client, lane
+        )
         if state:
-            state = {"ticket": torch.tensor(self.disk.put_state(run, state))}
-        return update, state, images
+            state = {"ticket": torch.tensor(self.disk.put_state(run, moved(state, "cpu")))}
+        return Outcome(update, state, images)
 
     def _own(self, task: Task) -> Dataset:
         """Of the server's data settings, only the shape and the held-out share count here."""

@@ -21,8 +21,6 @@ def release(rows: Tensors, labels: Tensor, classes: int, min_count: int) -> Tens
 
     A class with fewer than `min_count` images is zeros, as if the client had none.
     """
-    if not rows:
-        return {}
     shares = _shares(labels, classes, min_count)
     sums = {name: _by_class(shares * each, labels, classes) for name, each in rows.items()}
     return nest("class_sums", sums) | {"class_counts": _by_class(shares, labels, classes)}
@@ -59,17 +57,15 @@ def survey(
             found["class_sums"] = _by_class(weighted, labels[part], classes)
             found["class_counts"] = _by_class(shares[part], labels[part], classes)
         totals = {name: totals[name].add_(found[name]) for name in totals} or found
-    totals = {name: total.cpu() for name, total in totals.items()}
     if subject == "features":  # symmetric, and by far the largest thing sent
-        square = totals["products"].numpy()
-        totals["products"] = torch.from_numpy(square[_upper(len(square))])
+        square = totals["products"]
+        totals["products"] = square.flatten().index_select(0, _upper(len(square), device))
     return totals
 
 
 def unpack_symmetric(packed: Tensor, side: int) -> Tensor:
-    square = np.empty((side, side), np.float32)
-    square[_upper(side)] = square.T[_upper(side)] = packed.numpy()
-    return torch.from_numpy(square)
+    upper = packed.new_zeros(side * side).put_(_upper(side, packed.device), packed).view(side, -1)
+    return upper + upper.triu(1).T
 
 
 def class_means(mean: Tensors) -> Tensors:
@@ -83,9 +79,13 @@ def _shares(labels: Tensor, classes: int, min_count: int) -> Tensor:
 
 
 def _by_class(rows: Tensor, labels: Tensor, classes: int) -> Tensor:
-    return rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels, rows)
+    zeros = rows.new_zeros(classes, rows.shape[1])
+    if rows.is_cuda:  # where index_add_ adds in any order, as index_put_ does on the CPU
+        return zeros.index_put_((labels,), rows, accumulate=True)
+    return zeros.index_add_(0, labels, rows)
 
 
 @cache
-def _upper(side: int) -> np.ndarray:
-    return ~np.tri(side, k=-1, dtype=bool)
+def _upper(side: int, device: torch.device) -> Tensor:
+    """The places of a square's upper triangle."""
+    return torch.tensor(np.flatnonzero(~np.tri(side, k=-1, dtype=bool)), device=device)

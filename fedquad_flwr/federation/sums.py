@@ -29,8 +29,28 @@ class WeightedSum:
         check_finite(update)
         if not 0 < images <= 2 * self.planned:
             raise BadUpdate(f"it reports {images} images")
-        factor = np.float32(SCALE * images / self.planned)
+        factor = self._factor(images)
         self._fold({name: _fixed(each.numpy(), factor) for name, each in update.items()}, images)
+
+    def add_at_once(self, pairs: list[tuple[Tensors, int]]) -> bool:
+        """`add` for each update and its images, on their device, with the same bits.
+
+        Unless all are alike and sound it adds none and returns False: `add` can then tell which.
+        """
+        updates, images = zip(*pairs, strict=True)
+        forms = {tuple((k, t.shape, t.dtype, t.device) for k, t in u.items()) for u in updates}
+        if len(forms) > 1 or not 0 < min(images) <= max(images) <= 2 * self.planned:
+            return False
+        factors, terms = torch.tensor([self._factor(each) for each in images]), {}
+        for name, first in updates[0].items():
+            rows = torch.stack([update[name].flatten() for update in updates])
+            sound = rows.dtype == torch.float32 and bool((rows.abs() < LIMIT).all())
+            if not sound or first.shape != self._totals.get(name, first).shape:
+                return False
+            fixed = rows.mul_(factors.to(rows.device)[:, None]).round_().sum(0, dtype=torch.int64)
+            terms[name] = fixed.view(first.shape).cpu().numpy()
+        self._fold(terms, sum(images))
+        return True
 
     def merge(self, partial: Tensors, images: int) -> None:
         """The `partial()` of another sum with the same plan."""
@@ -46,6 +66,9 @@ class WeightedSum:
             name: torch.from_numpy(np.asarray(total * factor, np.float32))
             for name, total in self._totals.items()
         }
+
+    def _factor(self, images: int) -> np.float32:
+        return np.float32(SCALE * images / self.planned)
 
     def _fold(self, terms: dict[str, np.ndarray], images: int) -> None:
         for name, term in terms.items():

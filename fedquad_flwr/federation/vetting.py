@@ -1,6 +1,6 @@
 """What the server checks of a real site's replies before it uses them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from fedquad_flwr.federation.sums import BadUpdate
 from fedquad_flwr.federation.worker import Worker
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.tensors import Tensors
+from fedquad_flwr.training.lanes import Lane, threads
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -110,11 +111,17 @@ class Rehearsal(Worker):
         self._made_up = Dataset(Path(), spec.classes, (), images, images, np.empty(0))
 
     def shapes(self, round_: int, sent: Tensors) -> Shapes:
+        def attend(client: int, lane: Lane) -> Iterator[None]:
+            update, _, _ = yield from self._train(self._order(task), client, lane)
+            self._latest = round_, {name: tuple(each.shape) for name, each in update.items()}
+
         if self._latest[0] != round_:
             task = Task("train", self.cfg, self.spec, round_, [0], {"geometry": False}, sent)
-            update = self._train(task, self._made_up, 0)[0]
-            self._latest = round_, {name: tuple(each.shape) for name, each in update.items()}
+            self.replicas(task).on_threads(attend, task.clients, threads(1, 1))
         return self._latest[1]
+
+    def dataset(self, task: Task) -> Dataset:
+        return self._made_up
 
     def images_of(self, task: Task, dataset: Dataset, client: int) -> np.ndarray:
         return np.arange(len(dataset.train))

@@ -40,7 +40,9 @@ class VirtualClients(Population):
         self._positive = positive_class(cfg, self.spec.classes)
         if not len(self.dataset.test):
             raise FedQuadError("the data has no test images: raise data.test_fraction")
-        if record not in (None, self.record()):
+        owners = hashlib.sha256(split.owners.tobytes()).hexdigest()
+        self._record = {"data": self.dataset.folder.name, "split": owners}
+        if record not in (None, self._record):
             raise FedQuadError("the images or their split have changed since this run began")
         # The server of a cluster may have other hardware than its workers.
         device = "cpu" if cfg.runtime.device == "cpu" else choose_device("auto")
@@ -66,8 +68,9 @@ class VirtualClients(Population):
         runtime.precision = max(reply.details["precision"] for reply in replies)
         # Clients with many threads need more cores than their worker's own.
         room = sum(reply.details["cores"] for reply in replies) // (runtime.threads or 1)
-        workers = len(replies) if runtime.device == "cuda" else min(len(replies), room)
-        self._messages = max(len(self.link.nodes()), workers)
+        self._messages = max(len(self.link.nodes()), min(len(replies), room))
+        if runtime.device == "cuda":  # only the clients of one message share a GPU
+            self._messages = len(replies)
 
     def groups(self, clients: list[int], most: int) -> list[list[int]]:
         enough = math.ceil(len(clients) / most)
@@ -133,8 +136,7 @@ class VirtualClients(Population):
         }
 
     def record(self) -> dict[str, Any]:
-        split = hashlib.sha256(self.split.owners.tobytes()).hexdigest()
-        return {"data": self.dataset.folder.name, "split": split}
+        return self._record
 
     def key(self, client: int) -> str:
         return self.dataset.sites[client] if self.split.by_site else super().key(client)

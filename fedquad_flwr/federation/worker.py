@@ -4,10 +4,10 @@ import logging
 import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import astuple
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,14 +19,16 @@ from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import geometry, subsample
 from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.federation.statistics import release, survey
-from fedquad_flwr.federation.sums import BadUpdate, WeightedSum, check_finite
+from fedquad_flwr.federation.sums import BadUpdate
+from fedquad_flwr.federation.tally import Outcome, Tally
 from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.models.replica import Replica
-from fedquad_flwr.tensors import Tensors, nest, under
+from fedquad_flwr.tensors import Tensors, moved, nest, under
 from fedquad_flwr.training.device import choose_device, choose_precision
-from fedquad_flwr.training.lanes import Replicas, lanes
+from fedquad_flwr.training.lanes import Lane, Replicas, threads
 from fedquad_flwr.training.loop import train
 from fedquad_flwr.training.store import ImageStore
+from fedquad_flwr.training.streams import Streams
 from fedquad_flwr.training.visit import ClientVisit
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,20 @@ log = logging.getLogger(__name__)
 TRAINING_CODE = ("models", "objectives", "methods", "training", "federation")
 GEOMETRY_IMAGES = 1000
 
-Outcome = tuple[Tensors, Tensors, int]  # a client's update and new state, on the CPU; its images
+
+class Order(NamedTuple):
+    """A task, with what its clients have in common on their device."""
+
+    task: Task
+    dataset: Dataset
+    store: ImageStore
+    weights: Tensors
+    shared: Tensors
+    states: Tensors  # named CLIENT/NAME, on the CPU
+
+
+Job = Generator[None, None, Outcome]
+Work = Callable[[Order, int, Lane], Job]
 
 
 class Worker:
@@ -45,6 +60,7 @@ class Worker:
         self._lock = threading.Lock()
         self._open = lru_cache(2)(open_data)
         self._replicas = lru_cache(8)(Replicas)
+        self._streams = lru_cache(8)(Streams)
         self._stores: dict[tuple[Any, ...], ImageStore] = {}
 
     def handle(self, task: Task) -> Reply:
@@ -66,34 +82,44 @@ class Worker:
     def on_survey(self, task: Task) -> Reply:
         return self._serve(task, self._survey)
 
-    def _serve(self, task: Task, work: Callable[[Task, Dataset, int], Outcome]) -> Reply:
-        """A group replies with its fixed-point sum, and a lone client with its plain update."""
-        runtime, dataset = task.cfg.runtime, self.dataset(task)
-        total, tensors, adding = WeightedSum(task.details["planned"]), {}, threading.Lock()
-        seconds: list[float] = []
+    def _serve(self, task: Task, work: Work) -> Reply:
+        if task.cfg.runtime.device == "cuda":  # one task at a time, and always on one thread
+            return threads(1, 1).submit(self._attend_all, task, work).result()
+        return self._attend_all(task, work)
 
-        def serve(client: int) -> int | str:
+    def _order(self, task: Task) -> Order:
+        device, dataset = task.cfg.runtime.device, self.dataset(task)
+        weights, shared = (
+            moved(under(part, task.tensors), device) for part in ("weights", "shared")
+        )
+        store = self._store(dataset, device)
+        return Order(task, dataset, store, weights, shared, under("state", task.tensors))
+
+    def _attend_all(self, task: Task, work: Work) -> Reply:
+        runtime, order, tally = task.cfg.runtime, self._order(task), Tally(task, self.explain)
+        started, seconds = time.perf_counter(), []
+
+        def attend(client: int, lane: Lane) -> Iterator[None]:
+            began = time.perf_counter()
             try:
-                started = time.perf_counter()
-                update, state, images = work(task, dataset, client)
-                seconds.append(time.perf_counter() - started)
-                if len(task.clients) == 1:
-                    check_finite(update)
-                with adding:
-                    if len(task.clients) == 1:
-                        tensors.update(nest("update", update))
-                    else:
-                        total.add(update, images)
-                    tensors.update(nest(f"state/{client}", state))
-                return images
+                outcome = yield from work(order, client, lane)
             except Exception as error:
-                return self.explain(error)
+                tally.refuse(client, error)
+            else:
+                seconds.append(time.perf_counter() - began)
+                tally.add(client, outcome)
 
-        threads = runtime.threads or 1
-        count = 1 if runtime.device == "cuda" else max(1, self.cores // threads)
-        outcomes = list(lanes(count, threads).map(serve, task.clients))
-        details = {"outcomes": outcomes, "seconds": sum(seconds)}
-        return Reply(details, tensors | nest("update", total.partial()))
+        if runtime.device == "cuda":
+            sizes = {each: len(self.images_of(task, order.dataset, each)) for each in task.clients}
+            self._streams(self.replicas(task)).serve(attend, sizes, task.cfg)
+            reply, seconds = tally.reply(), [time.perf_counter() - started]  # they ran all at once
+        else:
+            each = runtime.threads or 1
+            pool = threads(max(1, self.cores // each), each)
+            self.replicas(task).on_threads(attend, task.clients, pool)
+            reply = tally.reply()
+        reply.details["seconds"] = sum(seconds)
+        return reply
 
     def dataset(self, task: Task) -> Dataset:
         try:
@@ -125,9 +151,9 @@ class Worker:
 
     def replicas(self, task: Task) -> Replicas:
         runtime = task.cfg.runtime
+        seed = task.cfg.seed if task.cfg.model.frozen else 0  # all other weights are sent
         with self._lock:
-            bf16 = runtime.precision == "bf16"
-            return self._replicas(task.spec, task.cfg.seed, runtime.device, bf16)
+            return self._replicas(task.spec, seed, runtime.device, runtime.precision == "bf16")
 
     def _store(self, dataset: Dataset, device: str) -> ImageStore:
         key = (dataset.folder, dataset.classes, device)
@@ -136,33 +162,36 @@ class Worker:
                 self._stores = {key: ImageStore(dataset.train, device)}
             return self._stores[key]
 
-    def _survey(self, task: Task, dataset: Dataset, client: int) -> Outcome:
-        index = self.images_of(task, dataset, client)
-        store = self._store(dataset, task.cfg.runtime.device)
+    def _survey(self, order: Order, client: int, lane: Lane) -> Job:
+        task, store = order.task, order.store
+        index = self.images_of(task, order.dataset, client)
         batches, labels = store.batches(index, task.cfg.local.batch_size), store.labels[index]
-        with self.replicas(task).borrow() as replica:
-            if weights := under("weights", task.tensors):
-                replica.load(weights)
-            given = (replica.network, task.cfg, batches, torch.from_numpy(labels))
-            return (
-                survey(task.details["subject"], *given, self.min_class_count(task)),
-                {},
-                len(index),
-            )
+        if order.weights:
+            lane.replica.load(order.weights)
+        given = (lane.replica.network, task.cfg, batches, torch.from_numpy(labels))
+        sums = survey(task.details["subject"], *given, self.min_class_count(task))
+        yield
+        return Outcome(sums, {}, len(index))
 
-    def _train(self, task: Task, dataset: Dataset, client: int) -> Outcome:
-        device, index = task.cfg.runtime.device, self.images_of(task, dataset, client)
-        store, stream = self._store(dataset, device), self.stream_of(task, dataset, client)
-        parts = ("weights", "shared", f"state/{client}")
-        given = (_moved(under(part, task.tensors), device) for part in parts)
-        with self.replicas(task).borrow() as replica:
-            visit = ClientVisit(task.cfg, replica, store, index, stream, task.round, *given)
-            train(visit)
-            if task.details["geometry"]:
-                visit.report("geometry", _geometry(replica, dataset))
-            update = nest("reported", visit.reported) | nest("weights", replica.weights())
-        update |= release(visit.by_class, visit.labels, visit.classes, self.min_class_count(task))
-        return _moved(update, "cpu"), _moved(visit.state, "cpu"), len(index)
+    def _train(self, order: Order, client: int, lane: Lane) -> Job:
+        task, dataset, store, weights, shared, states = order
+        index, stream = self.images_of(task, dataset, client), self.stream_of(task, dataset, client)
+        state = {name: store.upload(each) for name, each in under(client, states).items()}
+        visit = ClientVisit(
+            task.cfg, lane.replica, store, index, stream, task.round,
+            dict(weights), dict(shared), state,
+            recorder=lane.recorder, span=task.details.get("span", 1),
+        )  # fmt: skip
+        yield from train(visit)
+        if task.details["geometry"]:
+            visit.report("geometry", _geometry(lane.replica, dataset))
+        update = nest("reported", visit.reported) | nest("weights", visit.weights())
+        if visit.by_class:
+            least = self.min_class_count(task)
+            update |= release(visit.by_class, visit.labels, visit.classes, least)
+        # What a visit holds is overwritten by the lane's next.
+        state = {k: t.clone() for k, t in visit.state.items()} if lane.recorder else visit.state
+        return Outcome(update, state, len(index))
 
 
 def site_stream(dataset: Dataset, index: np.ndarray) -> int:
@@ -176,7 +205,3 @@ def _geometry(replica: Replica, dataset: Dataset) -> torch.Tensor:
     embeddings = embed(replica.network, dataset.test.pixels, index)
     found = geometry(embeddings, torch.tensor(dataset.test.labels[index], device=replica.device))
     return torch.tensor([value or 0.0 for value in astuple(found)])  # 0: fully collapsed
-
-
-def _moved(tensors: Tensors, device: str) -> Tensors:
-    return {name: tensor.to(device) for name, tensor in tensors.items()}

@@ -13,8 +13,10 @@ from fedquad_flwr.tensors import Tensors, nest, under
 class Proximal(Term):
     """FedProx: weight / 2 times the squared distance to the global parameters, by its gradient."""
 
+    replayable = True
+
     def begin(self, visit: Visit) -> None:
-        self.anchor = visit.received["parameters"]
+        self.anchor = visit.hold(visit.received["parameters"])
 
     def correct(self, gradient: Tensor, parameters: Tensor) -> None:
         gradient.add_(parameters - self.anchor, alpha=self.weight)
@@ -25,6 +27,7 @@ class ModelContrast(Term):
     """MOON: toward the global model's embedding, away from the client's previous model's."""
 
     temperature: float
+    replayable = True
 
     def begin(self, visit: Visit) -> None:
         previous = under("previous", visit.state)
@@ -47,11 +50,13 @@ class ControlVariates(Term):
     II, and unlike that formula it holds for any optimiser.
     """
 
+    replayable = True
+
     def begin(self, visit: Visit) -> None:
-        self.total = torch.zeros_like(visit.received["parameters"])
-        self.steps = 0
-        self.own = visit.state.get("control", self.total.clone())
-        self.correction = visit.shared.get("control", self.total) - self.own
+        zeros = torch.zeros_like(visit.received["parameters"])
+        self.total, self.steps = visit.hold(zeros), visit.hold(zeros[0])
+        self.own = visit.state.get("control", zeros)
+        self.correction = visit.hold(visit.shared.get("control", zeros) - self.own)
 
     def correct(self, gradient: Tensor, parameters: Tensor) -> None:
         self.total += gradient

@@ -17,17 +17,19 @@ class Prototypes(Term):
 
     temperature: float
     needs_head = True
+    replayable = True
 
     def begin(self, visit: Visit) -> None:
-        self.prototypes = visit.shared.get("prototypes")
-        self.blend = 1 - (visit.round - 1) / visit.rounds
+        known, blend = visit.shared.get("prototypes"), 1 - (visit.round - 1) / visit.rounds
+        self.prototypes = None if known is None else visit.hold(known)
+        self.blend = visit.hold(torch.tensor([blend, 1 - blend]))
 
     def loss(self, step: Step) -> Tensor:
         supervised = cross_entropy(step.logits, step.labels)
         if self.prototypes is None:
             return supervised
         pull = prototype_contrast(step.embeddings, step.labels, self.prototypes, self.temperature)
-        return self.blend * pull + (1 - self.blend) * supervised
+        return self.blend[0] * pull + self.blend[1] * supervised
 
     def end(self, visit: Visit) -> None:
         visit.report_by_class("prototypes", visit.embeddings())

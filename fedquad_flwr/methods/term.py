@@ -29,13 +29,19 @@ class Visit(Protocol):
     round: int  # from 1
     rounds: int
     classes: int
-    labels: Tensor  # of all the client's images
     received: Tensors  # the global model: the vectors `parameters`, `buffers` and `counters`
     shared: Tensors  # the server's state, as `Term.merge` left it
     state: Tensors  # the client's own; what is in it at the end comes back on its next visit
 
+    @property
+    def labels(self) -> Tensor:
+        """Of all the client's images."""
+
     def rng(self, purpose: str) -> np.random.Generator:
         """The random stream of this seed, purpose, round and client."""
+
+    def hold(self, tensor: Tensor) -> Tensor:
+        """A copy that the steps of a `replayable` term may read and change, for this visit."""
 
     def weights(self) -> Tensors:
         """A copy of the local model as it is now."""
@@ -61,6 +67,13 @@ class Term:
 
     needs_head: ClassVar[bool] = False
     partners: ClassVar[int] = 0  # images beside the anchor: 2 for triplets, 3 for quadruplets
+    # A GPU may record a step's operations and replay them, for other clients too, without calling
+    # `loss` or `correct`. They must then depend on nothing but the step, the term's settings and
+    # what `begin` got from `visit.hold` or `visit.frozen`, and read no tensor's values in Python.
+    replayable: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls.replayable = vars(cls).get("replayable", False)  # a promise is not inherited
 
     def begin(self, visit: Visit) -> None:
         """Before the first step."""

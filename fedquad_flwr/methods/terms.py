@@ -11,6 +11,7 @@ from fedquad_flwr.objectives import losses
 
 class CrossEntropy(Term):
     needs_head = True
+    replayable = True
 
     def loss(self, step: Step) -> Tensor:
         return cross_entropy(step.logits, step.labels)
@@ -22,12 +23,15 @@ class FedQuad(Term):
     m2: float
     distance: str
     partners = 3
+    replayable = True
 
     def loss(self, step: Step) -> Tensor:
         return losses.fedquad_loss(step.quadruplets, self.m1, self.m2, self.distance == "squared")
 
 
 class Quadruplet(FedQuad):
+    replayable = True
+
     def loss(self, step: Step) -> Tensor:
         squared = self.distance == "squared"
         return losses.quadruplet_loss(step.quadruplets, self.m1, self.m2, squared)
@@ -38,6 +42,7 @@ class Triplet(Term):
     margin: float
     distance: str
     partners = 2
+    replayable = True
 
     def loss(self, step: Step) -> Tensor:
         return losses.triplet_loss(step.quadruplets, self.margin, self.distance == "squared")
@@ -46,6 +51,7 @@ class Triplet(Term):
 @dataclass
 class SupCon(Term):
     temperature: float
+    replayable = True
 
     def loss(self, step: Step) -> Tensor:
         return losses.supcon_loss(step.embeddings, step.labels, self.temperature)
@@ -55,6 +61,7 @@ class SupCon(Term):
 class Relaxation(Term):
     temperature: float
     threshold: float
+    replayable = True
 
     def loss(self, step: Step) -> Tensor:
         return losses.relaxation_penalty(

@@ -5,6 +5,9 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, max_pool2d
 
 from fedquad_flwr.models.cpu_block import Patches, first_block, normalised_conv, relu_pool
+from fedquad_flwr.models.gpu_block import Fusable, available, block
+
+Prepared = Tensor | Patches | Fusable
 
 
 class PaperCNN(nn.Module):
@@ -23,17 +26,21 @@ class PaperCNN(nn.Module):
         self.conv3 = nn.Conv2d(128, self.features, 3, padding=1, bias=False)
         self.norm3 = nn.BatchNorm2d(self.features)
 
-    def forward(self, images: Tensor | Patches) -> Tensor:
+    def forward(self, images: Prepared) -> Tensor:
         x = self.maps(images)[-1]
         # Unlike a mean's, a sum's gradient is never written out at full size.
         return x.sum((2, 3)) / (x.shape[2] * x.shape[3])
 
-    def quadrants(self, images: Tensor | Patches) -> Tensor:
+    def quadrants(self, images: Prepared) -> Tensor:
         """Every block's output, averaged over each quarter of the image."""
         return torch.cat([adaptive_avg_pool2d(x, 2) for x in self.maps(images)], 1).flatten(1)
 
-    def maps(self, images: Tensor | Patches) -> tuple[Tensor, Tensor, Tensor]:
-        """`Patches`, as `prepare` makes them, take the path that is tuned for the CPU."""
+    def maps(self, images: Prepared) -> tuple[Tensor, Tensor, Tensor]:
+        """What `prepare` makes takes the path that is tuned for its device."""
+        if isinstance(images, Fusable):
+            first = block(images.images, self.conv1, self.norm1, 2, images.dtype)
+            second = block(first, self.conv2, self.norm2, 2, images.dtype)
+            return first, second, block(second, self.conv3, self.norm3, 1, images.dtype)
         if not isinstance(images, Patches):
             # ReLU commutes with max pooling, and after it has a quarter of the work.
             first = max_pool2d(self.norm1(self.conv1(images)), 2).relu()
@@ -44,10 +51,12 @@ class PaperCNN(nn.Module):
         return first, second, normalised_conv(second, self.conv3, self.norm3).relu_()
 
     @staticmethod
-    def prepare(images: Tensor, bf16: bool) -> Tensor | Patches:
+    def prepare(images: Tensor, bf16: bool) -> Prepared:
         exported = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if exported or images.requires_grad or not images.is_cpu:
+        if exported or images.requires_grad or images.shape[2] % 4 or images.shape[3] % 4:
             return images
-        if images.shape[2] % 4 or images.shape[3] % 4:
-            return images
-        return Patches(images, torch.bfloat16 if bf16 else images.dtype)
+        dtype = torch.bfloat16 if bf16 else images.dtype
+        if images.is_cpu:
+            return Patches(images, dtype)
+        fusable = images.is_cuda and images.dtype == torch.float32 and available(images.device)
+        return Fusable(images, dtype) if fusable else images

@@ -22,6 +22,8 @@ class Replica:
         self.device = torch.device(device)
         if self.device.type == "cuda":
             torch.backends.cudnn.allow_tf32 = False  # or fp32 would keep only 10 bits
+            torch.backends.cudnn.deterministic = True
+        self._bn_momentum: float | None = None
         parts: dict[str, Tensors] = {"parameters": {}, "buffers": {}, "counters": {}}
         for name, tensor in network.state_dict(keep_vars=True).items():
             if network.spec.frozen and name.startswith("backbone."):
@@ -38,15 +40,22 @@ class Replica:
         for kind, vector in self.flat.items():
             vector.copy_(weights[kind].round() if kind == "counters" else weights[kind])
 
-    def weights(self) -> Tensors:
-        return {kind: v.to("cpu", torch.float32, copy=True) for kind, v in self.flat.items()}
+    def weights(self, device: torch.device | str = "cpu") -> Tensors:
+        return {kind: v.to(device, torch.float32, copy=True) for kind, v in self.flat.items()}
+
+    def train(self, bn_momentum: float) -> None:
+        if not self.network.training or bn_momentum != self._bn_momentum:
+            for module in self.network.train().modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.momentum = bn_momentum
+            self._bn_momentum = bn_momentum
 
     def named(self, weights: Tensors) -> Tensors:
-        """`weights` under the network's own names and shapes, on its device."""
+        """`weights` under the network's own names and shapes, on its device, for evaluation."""
         return {
             name: view
             for kind, vector in self.flat.items()
-            for name, view in self._views(kind, weights[kind].to(vector)).items()
+            for name, view in self._views(kind, weights[kind].to(vector.device)).items()
         }
 
     def differentiate(self, loss: Tensor) -> None:

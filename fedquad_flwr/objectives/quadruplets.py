@@ -39,7 +39,10 @@ def gather_quadruplets(
     """The quadruplets that `Pool.draw` chose. Mining keeps the classes and picks the images."""
     if mining != "random":
         index = _mine(embeddings.detach(), labels, index, mining)
-    partners = embeddings.index_select(0, index.flatten()).view(3, len(labels), -1)
+    if embeddings.is_cuda:  # where index_select's gradient adds in any order
+        partners = torch.nn.functional.embedding(index, embeddings)
+    else:
+        partners = embeddings.index_select(0, index.flatten()).view(3, len(labels), -1)
     return Quadruplets(embeddings, partners, valid)
 
 

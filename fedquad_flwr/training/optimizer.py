@@ -1,5 +1,8 @@
 """The local optimiser: one fused kernel over the flat parameters."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
@@ -12,16 +15,30 @@ from fedquad_flwr.tensors import Tensors
 class Optimizer:
     """PyTorch's functions rather than its classes, whose first use imports its compiler (1 s)."""
 
-    def __init__(self, cfg: LocalConfig, parameters: Tensor, state: Tensors) -> None:
+    def __init__(
+        self,
+        cfg: LocalConfig,
+        parameters: Tensor,
+        kept: Tensors,
+        hold: Callable[[Tensor], Tensor],
+    ) -> None:
         self.cfg, self.parameters = cfg, parameters
-        self.state = {name: tensor.clone() for name, tensor in state.items()} or {
-            "first": torch.zeros_like(parameters),
-            "second": torch.zeros_like(parameters),
-            "steps": parameters.new_zeros(()),
-        }
+        zeros = torch.zeros_like(parameters)
+        self._lr = 0.0
+        self._held_lr = hold(zeros[0]) if parameters.is_cuda else None  # where a recording reads it
+        start = kept or {"first": zeros, "second": zeros, "steps": zeros[0]}
+        self.state = {name: hold(start[name]) for name in ("first", "second", "steps")}
 
-    def step(self, gradient: Tensor, lr: float) -> None:
+    def schedule(self, past: float) -> None:
+        """`past` is the share of the rounds. `decay` falls linearly to zero from half way."""
+        lr = self.cfg.lr * (min(1, 2 * (1 - past)) if self.cfg.schedule == "decay" else 1)
+        if self._held_lr is not None and lr != self._lr:
+            self._held_lr.fill_(lr)
+        self._lr = lr
+
+    def step(self, gradient: Tensor) -> None:
         cfg, state = self.cfg, self.state
+        lr: Any = self._lr if self._held_lr is None else self._held_lr
         if cfg.optimizer == "adam":
             adam(
                 [self.parameters], [gradient], [state["first"]], [state["second"]], [],

@@ -16,18 +16,27 @@ class ImageStore:
         self.pixels = np.asarray(images.pixels)
         self.labels = np.asarray(images.labels)
         self.device = device
-        self._resident: Tensor | None = None
-        if device == "cuda" and self.pixels.nbytes < torch.cuda.mem_get_info()[0] / 4:
-            self._resident = torch.tensor(self.pixels, device=device)
+        self.resident: Tensor | None = None
+        if device == "cuda":
+            torch.cuda.empty_cache()  # or what earlier runs freed would count as used
+            if self.pixels.nbytes < torch.cuda.mem_get_info()[0] / 4:
+                self.resident = torch.tensor(self.pixels, device=device)
 
-    def take(self, index: np.ndarray) -> Tensor:
-        if self._resident is None:
-            return self.upload(self.pixels[index])
-        return self._resident[self.upload(index)]
+    def place(self, index: np.ndarray) -> Tensor:
+        """Integers, on the device that holds the images."""
+        tensor = torch.from_numpy(index)
+        return tensor if self.resident is None else self.upload(tensor)
+
+    def take(self, placed: Tensor) -> Tensor:
+        if self.resident is None:
+            return self.upload(torch.from_numpy(self.pixels[placed.numpy()]))
+        return self.resident.index_select(0, placed)
 
     def batches(self, index: np.ndarray, size: int) -> Iterator[Tensor]:
-        return (self.take(index[start : start + size]) for start in range(0, len(index), size))
+        return map(self.take, self.place(index).split(size))
 
-    def upload(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor if self.device == "cpu" else tensor.to(self.device, non_blocking=True)
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Without waiting for the work that the GPU has yet to do."""
+        if self.device == "cpu" or not tensor.is_cpu:
+            return tensor
+        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)

@@ -17,6 +17,8 @@ from fedquad_flwr.methods import Step
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors
+from fedquad_flwr.training.plan import Batch
+from fedquad_flwr.training.recorder import Action, Recorder
 from fedquad_flwr.training.store import ImageStore
 
 
@@ -33,39 +35,69 @@ class ClientVisit:
     state: Tensors = field(default_factory=dict)
     reported: Tensors = field(default_factory=dict)
     by_class: Tensors = field(default_factory=dict)  # a row for each image
+    recorder: Recorder | None = None
+    span: int = 1  # the rounds that its epochs stand for in the learning rate's schedule
 
     def __post_init__(self) -> None:
         self.rounds = self.cfg.rounds
         self.classes = len(self.replica.network.spec.classes)
-        self.host_labels = self.store.labels[self.index]
-        self.labels = self.store.upload(self.host_labels)
         self._augmented = self.cfg.local.augment != "none"
-        self._last_positions = np.empty(0)
+        self._input: tuple[Tensor, Any] | None = None
+        self._features: Tensor | None = None
         self.replica.load(self.received)
+        if self.store.resident is None:  # a recording cannot fetch images from the host
+            self.recorder = None
+        elif self.recorder:
+            self.recorder.begin(self.store.resident)
+        network = self.replica.network
+        if network.spec.frozen and not self._augmented:
+            network.train()  # which leaves a frozen backbone in evaluation mode
+            self._features = self._tabulate(lambda x: network.features(network.prepare(x)))
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return self.store.upload(torch.from_numpy(self.store.labels[self.index]))
 
     def rng(self, purpose: str) -> np.random.Generator:
         return generator(self.cfg.seed, purpose, self.round, self.client)
 
-    def forward(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The pixels of these images as trained on, and their embeddings."""
+    def hold(self, tensor: Tensor) -> Tensor:
+        if self.recorder:
+            return self.recorder.hold(tensor)
+        return tensor.detach().to(self.replica.device, copy=True)
+
+    def replaying(self, step: Action) -> Action:
+        """`step`, from a recording where there can be one."""
+        if not self.recorder:
+            return step
+        return self.recorder.replaying(
+            step, repr((self.cfg.method, self.cfg.local, self.cfg.model))
+        )
+
+    def forward(self, batch: Batch, number: int) -> tuple[Tensor, Tensor]:
+        """The pixels of one of the batch's passes as trained on, and their embeddings."""
         network = self.replica.network
-        if network.spec.frozen and not self._augmented:
-            features = self._frozen_features[self.store.upload(positions)]
-            return self.store.take(self.index[positions]), network.embedding(features)
+        if self._features is not None:
+            features = self._features[self.store.upload(batch.positions[number])]
+            return self.store.take(batch.images[number]), network.embedding(features)
         # A client that fits in one batch trains on the same input in every epoch.
-        if self._augmented or not np.array_equal(positions, self._last_positions):
-            self._last_positions, self._input = positions, self._prepare(positions)
-        pixels, prepared = self._input
+        whole = number == 0 and len(batch.labels) == len(self.index)
+        if whole and not self._augmented and not self.recorder:
+            pixels, prepared = self._input = self._input or self._prepare(batch, number)
+        else:
+            pixels, prepared = self._prepare(batch, number)
         embeddings = network.embedding(network.features(prepared))
         return pixels, embeddings[:1] if len(pixels) == 1 else embeddings
 
     def weights(self) -> Tensors:
-        return self.replica.weights()
+        return self.replica.weights(self.replica.device)
 
     def embeddings(self) -> Tensor:
         return embed(self.replica.network, self.store.pixels, self.index)
 
     def frozen(self, weights: Tensors) -> Callable[[Step], Tensor]:
+        if self._augmented:
+            weights = {kind: self.hold(weights[kind]) for kind in self.replica.flat}
         network, named = self.replica.network, self.replica.named(weights)
 
         @torch.no_grad()
@@ -80,28 +112,19 @@ class ClientVisit:
         return lambda step: table[step.positions]
 
     def report(self, name: str, value: Tensor) -> None:
-        self.reported[name] = value.detach()
+        self.reported[name] = value.detach().clone()
 
     def report_by_class(self, name: str, values: Tensor) -> None:
         self.by_class[name] = values.detach()
 
-    @cached_property
-    def _augment_rng(self) -> np.random.Generator:
-        return self.rng("augment")
-
-    @cached_property
-    def _frozen_features(self) -> Tensor:
-        network = self.replica.network
-        return self._tabulate(lambda pixels: network.features(network.prepare(pixels)))
-
-    def _prepare(self, positions: np.ndarray) -> tuple[Tensor, Any]:
-        pixels = self.store.take(self.index[positions])
+    def _prepare(self, batch: Batch, number: int) -> tuple[Tensor, Any]:
+        pixels = self.store.take(batch.images[number])
         if self._augmented:
-            pixels = augment(pixels, self.cfg.local.augment == "flip_crop", self._augment_rng)
+            pixels = augment(pixels, self.store.upload(batch.moves[number]))
         # BatchNorm needs two values, also where a lone image has shrunk to 1x1.
-        batch = pixels.expand(2, -1, -1, -1) if len(pixels) == 1 else pixels
-        return pixels, self.replica.network.prepare(batch)
+        images = pixels.expand(2, -1, -1, -1) if len(pixels) == 1 else pixels
+        return pixels, self.replica.network.prepare(images)
 
     def _tabulate(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         batches = self.store.batches(self.index, self.cfg.local.batch_size)
-        return torch.cat([function(pixels) for pixels in batches])
+        return self.hold(torch.cat([function(pixels) for pixels in batches]))

@@ -43,6 +43,24 @@ def test_a_bad_update_leaves_the_sum_as_it_was(bad):
     assert total.mean()["a"].tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_many_at_once_give_the_bits_of_one_by_one(seed):
+    tensors, sizes = updates(seed)
+    total = WeightedSum(sum(sizes))
+    assert total.add_at_once(list(zip(tensors, sizes, strict=True)))
+    assert torch.equal(total.partial()["w"], summed(tensors, sizes, sum(sizes)).partial()["w"])
+    assert total.images == sum(sizes)
+
+
+@pytest.mark.parametrize(
+    "odd", [torch.tensor([1, torch.nan]), torch.tensor([-1e30, 1]), torch.ones(3), torch.arange(2)]
+)
+def test_one_bad_update_among_many_adds_none_of_them(odd):
+    total, good = WeightedSum(2), {"a": torch.ones(2), "w": torch.ones(2)}
+    assert not total.add_at_once([(good, 1), (good | {"w": odd}, 1)])
+    assert (total.partial(), total.images) == ({}, 0)
+
+
 class Arrival:
     """What Flower's strategies read of a reply."""
 

@@ -61,7 +61,7 @@ def test_an_update_that_is_not_finite_is_left_out_and_named(drive, monkeypatch, 
     victim, train = drive("rounds=1").lines[0]["clients"][1], worker.train
 
     def poisoned(visit):
-        train(visit)
+        yield from train(visit)
         visit.replica.parameters[7] = torch.nan if visit.client == victim else 0
 
     monkeypatch.setattr(worker, "train", poisoned)

@@ -8,18 +8,22 @@ import torch
 from torch.nn.functional import cosine_similarity, cross_entropy, relu
 
 from fedquad_flwr.config.compose import compose
-from fedquad_flwr.data.augment import augment
+from fedquad_flwr.data.augment import augment, draw_moves
 from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.objectives.sampling import Pool, epoch_batches
+from fedquad_flwr.training import loop
 from fedquad_flwr.training.device import choose_precision
-from fedquad_flwr.training.loop import train
 from fedquad_flwr.training.store import ImageStore
 from fedquad_flwr.training.visit import ClientVisit
 
 SGD = ("local.optimizer=sgd", "local.lr=0.05")
+
+
+def train(visit):
+    list(loop.train(visit))
 
 
 def visit_of(*overrides, labels=None, head=True, **more):
@@ -32,7 +36,7 @@ def visit_of(*overrides, labels=None, head=True, **more):
     return ClientVisit(cfg, replica, store, np.arange(len(labels)), 0, 1, replica.weights(), **more)
 
 
-def agree(visit, objective, momentum=0.3439, tolerance=2e-3):
+def agree(visit, objective, momentum=0.3439, tolerance=2e-3, rates=None):
     """Train a copy by `objective(network, batch)`, and compare how far each weight has moved."""
     local, network = visit.cfg.local, copy.deepcopy(visit.replica.network).train()
     start = copy.deepcopy(network.state_dict())
@@ -43,8 +47,9 @@ def agree(visit, objective, momentum=0.3439, tolerance=2e-3):
     if local.optimizer == "sgd":
         optimizer = torch.optim.SGD(network.parameters(), momentum=local.momentum, **settings)
     rng = visit.rng("batches")
-    for _ in range(local.epochs):
-        for batch in epoch_batches(visit.host_labels, local.batch_size, True, rng):
+    for lr in rates or local.epochs * [local.lr]:
+        optimizer.param_groups[0]["lr"] = lr
+        for batch in epoch_batches(visit.store.labels, local.batch_size, True, rng):
             optimizer.zero_grad()
             objective(network, batch).backward()
             optimizer.step()
@@ -76,10 +81,10 @@ def test_fedquad_is_algorithm_1(sampler):
     def objective(network, batch):
         z, loss = supervised(visit, network, batch)
         if sampler == "offline":  # from all the client's images, with a pass for each role
-            index, valid = Pool(visit.host_labels).draw(batch, rng)
+            index, valid = Pool(visit.store.labels).draw(batch, rng)
             partners = [network(torch.from_numpy(visit.store.pixels[role])) for role in index]
         else:
-            index, valid = Pool(visit.host_labels[batch]).draw(np.arange(len(batch)), rng)
+            index, valid = Pool(visit.store.labels[batch]).draw(np.arange(len(batch)), rng)
             partners = [z[role] for role in index]
         near, far1, far2 = ((z - each).norm(dim=1) for each in partners)
         first, second = torch.from_numpy(valid)
@@ -88,6 +93,17 @@ def test_fedquad_is_algorithm_1(sampler):
         )
 
     agree(visit, objective, momentum=0.1 if sampler == "offline" else 0.3439)
+
+
+@pytest.mark.parametrize(
+    ("round_", "span", "rates"),
+    [(3, 1, [0.05] * 4), (4, 1, [0.025] * 4), (1, 4, [0.05, 0.05, 0.05, 0.025])],
+)
+def test_decay_over_the_rounds_and_within_training_alone(round_, span, rates):
+    settings = ("local.schedule=decay", "rounds=4", "local.epochs=4")
+    visit = visit_of("method=fedavg", *SGD, *settings, span=span)
+    visit.round = round_
+    agree(visit, lambda network, batch: supervised(visit, network, batch)[1], rates=rates)
 
 
 def test_fedprox():
@@ -186,7 +202,8 @@ def test_augmentation_is_a_flip_and_a_reflected_shift():
     batch, rng = torch.from_numpy(np.stack([image] * 600)), np.random.default_rng(1)
     for crop, views in ((True, crops), (False, [image])):
         expected = {view[:, ::step].tobytes() for view in views for step in (1, -1)}
-        assert {each.numpy().tobytes() for each in augment(batch, crop, rng)} == expected
+        moves = torch.from_numpy(draw_moves(len(batch), 16, crop, rng))
+        assert {each.numpy().tobytes() for each in augment(batch, moves)} == expected
 
 
 @pytest.mark.parametrize(("feature", "chosen"), [("avx512_bf16", "bf16"), ("avx512_f", "fp32")])

@@ -1,0 +1,73 @@
+"""A worker's reply, put together as its clients finish."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from fedquad_flwr.federation.messages import Reply, Task
+from fedquad_flwr.federation.sums import BadUpdate, WeightedSum, check_finite
+from fedquad_flwr.tensors import Tensors, moved, nest, size_in_bytes
+from fedquad_flwr.training.streams import after_all_streams
+
+WAITING_BYTES = 128 << 20
+
+
+class Outcome(NamedTuple):
+    update: Tensors
+    state: Tensors
+    images: int
+
+
+class Tally:
+    """A group replies with its fixed-point sum, and a lone client with its plain update.
+
+    Outcomes on a GPU wait to be added together, since reading one would stall every stream.
+    """
+
+    def __init__(self, task: Task, explain: Callable[[Exception], str]) -> None:
+        self._on_gpu, self._explain = task.cfg.runtime.device == "cuda", explain
+        self._sum, self._tensors = WeightedSum(task.details["planned"]), Tensors()
+        self._outcomes: dict[int, int | str] = dict.fromkeys(task.clients, "it did not train")
+        self._waiting: dict[int, Outcome] = {}
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def add(self, client: int, outcome: Outcome) -> None:
+        with self._lock:
+            self._waiting[client] = outcome
+            self._bytes += size_in_bytes(outcome.update) + size_in_bytes(outcome.state)
+            if not self._on_gpu or self._bytes > WAITING_BYTES:
+                self._settle()
+
+    def refuse(self, client: int, error: Exception) -> None:
+        self._outcomes[client] = self._explain(error)
+
+    def reply(self) -> Reply:
+        self._settle()
+        details = {"outcomes": list(self._outcomes.values())}
+        return Reply(details, self._tensors | nest("update", self._sum.partial()))
+
+    def _settle(self) -> None:
+        waiting, self._waiting, self._bytes = self._waiting, {}, 0
+        with after_all_streams() if self._on_gpu else nullcontext():
+            self._take(waiting)
+
+    def _take(self, waiting: dict[int, Outcome]) -> None:
+        pairs = [(outcome.update, outcome.images) for outcome in waiting.values()]
+        summed = len(pairs) > 1 and self._sum.add_at_once(pairs)
+        for client, (update, state, images) in waiting.items():
+            try:
+                if not summed:
+                    self._add_one(moved(update, "cpu"), images)
+            except BadUpdate as error:
+                self.refuse(client, error)
+            else:
+                self._tensors |= nest(f"state/{client}", moved(state, "cpu"))
+                self._outcomes[client] = images
+
+    def _add_one(self, update: Tensors, images: int) -> None:
+        if len(self._outcomes) > 1:
+            self._sum.add(update, images)
+        else:
+            check_finite(update)
+            self._tensors |= nest("update", update)

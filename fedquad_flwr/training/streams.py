@@ -1,0 +1,104 @@
+"""Lanes on a GPU. One client's kernels are too small to fill it, so each lane is a CUDA stream,
+and one thread feeds them all, a step at a time."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain
+
+import torch
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.training.lanes import Attend, Lane, Replicas
+from fedquad_flwr.training.recorder import Recorder
+
+MOST_LANES = 16
+PIXELS = 2**21  # in all lanes' steps together: about 2 GB of the paper's network's activations
+SPARE_BYTES = 1 << 30
+RESNET_COST = 8  # its activations, in multiples of the paper's network's
+
+
+class Streams:
+    """The lanes of one kind of model. They are made when first needed, and then stay."""
+
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
+        self._reserved = 0
+        self._lanes: dict[int, Lane] = {}
+        self._sizes_met: list[set[int]] = [set() for _ in range(MOST_LANES)]
+
+    def serve(self, attend: Attend, sizes: dict[int, int], cfg: Config) -> None:
+        """Start all the work of these clients, given with their sizes. It may end later."""
+        count = lanes_that_fit(cfg, self._replicas.spec, max(sizes.values()))
+        queues = deal(sizes, self._sizes_met[:count], cfg.local.batch_size)
+        # A step that fills the GPU alone gains nothing from a recording, which costs memory.
+        busy = deque(
+            (_stream(number)[0], self._work(number, attend, queue, recorded=count > 1))
+            for number, queue in enumerate(queues)
+            if queue
+        )
+        torch.cuda.synchronize()  # what the clients read may come from another stream
+        if torch.cuda.memory_reserved() > self._reserved + SPARE_BYTES:
+            torch.cuda.empty_cache()  # first steps leave memory that their recordings don't use
+            self._reserved = torch.cuda.memory_reserved()
+        # The backward pass in this thread saves a hand-over, and a second cache of cuDNN's plans.
+        with torch.cuda.stream(busy[0][0]), torch.autograd.set_multithreading_enabled(False):
+            while busy:
+                stream, work = busy.popleft()
+                torch.cuda.set_stream(stream)
+                if next(work, StopIteration) is not StopIteration:
+                    busy.append((stream, work))
+
+    def _work(
+        self, number: int, attend: Attend, queue: list[int], recorded: bool
+    ) -> Iterator[None]:
+        if number not in self._lanes:
+            self._lanes[number] = Lane(self._replicas.make(), Recorder(_stream(number)[1].pool()))
+        lane = self._lanes[number] if recorded else Lane(self._lanes[number].replica)
+        yield from chain.from_iterable(attend(client, lane) for client in queue)
+
+
+def after_all_streams() -> torch.cuda.StreamContext:
+    """For work on the lanes' results. PyTorch keeps freed memory for the stream that used it, so
+    that work is always the default stream's."""
+    torch.cuda.synchronize()
+    return torch.cuda.stream(torch.cuda.default_stream())
+
+
+def lanes_that_fit(cfg: Config, spec: ModelSpec, largest: int) -> int:
+    """One for a backbone that is not ours: its memory is unknown, and it may not bear recording."""
+    if spec.backbone.startswith("timm/"):
+        return 1
+    passes = 4 if cfg.method["sampler"] == "offline" else 1
+    pixels = min(largest, cfg.local.batch_size) * spec.size**2 * passes
+    cost = pixels * (1 if spec.backbone == "cnn" else RESNET_COST)
+    return min(max(1, PIXELS // cost), MOST_LANES)
+
+
+def deal(sizes: dict[int, int], met: list[set[int]], batch_size: int) -> list[list[int]]:
+    """The clients of each lane, with about equal work in all.
+
+    A lane that has `met` a client's size has its steps recorded, and may be a batch fuller.
+    """
+    queues: list[list[int]] = [[] for _ in met]
+    loads = [0] * len(met)
+    for client, size in sorted(sizes.items(), key=lambda each: -each[1]):
+        favour = min(size, batch_size) + 0.5
+        costs = [load - favour * (size in known) for load, known in zip(loads, met, strict=True)]
+        lane = costs.index(min(costs))
+        queues[lane].append(client)
+        loads[lane] += size
+        met[lane].add(size)
+    return queues
+
+
+@cache
+def _stream(number: int) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """All models share the streams. The graph keeps the stream's pool of memory alive."""
+    stream, keeper = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        keeper.capture_begin(capture_error_mode="relaxed")
+        torch.zeros(1, device="cuda")
+        keeper.capture_end()
+    return stream, keeper
