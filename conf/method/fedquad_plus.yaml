@@ -14,6 +14,6 @@ model:
 local:
   lr: 0.002
   schedule: decay
-  augment: flip
+  augment: flip_crop
 server:
   momentum: 0.7

@@ -7,6 +7,7 @@ from torch import Tensor
 from fedquad_flwr.tensors import Tensors
 
 NOISE_FLOOR = 0.01  # added to the variances of normalised patches before whitening
+FILTER_SCALE = 0.3  # BatchNorm cancels it, but the smaller the filters, the faster they train
 SHRINKAGE = 0.015  # times features over images: what is added to each variance, relative to it
 NEVER = -1e4  # the logit of a class that nobody reported
 
@@ -16,7 +17,7 @@ def whitening_filters(covariance: Tensor, count: int, rng: np.random.Generator) 
     variances, axes = torch.linalg.eigh(covariance)
     whiten = axes * (variances.clamp_min(0) + NOISE_FLOOR).rsqrt() @ axes.T
     directions = torch.from_numpy(rng.normal(size=(count // 2, len(axes)))) / len(axes) ** 0.5
-    return torch.cat([directions, -directions]) @ whiten
+    return torch.cat([directions, -directions]) @ whiten * FILTER_SCALE
 
 
 def discriminant(sums: Tensor, shares: Tensor, products: Tensor, images: int) -> Tensors:
