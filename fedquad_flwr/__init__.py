@@ -1,3 +1,3 @@
 """Federated metric learning on Flower, Ray and Hydra."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
