@@ -35,8 +35,13 @@ def block(
     return _Block.apply(*source, norm.weight, norm.bias, norm, pool, dtype, torch.is_grad_enabled())
 
 
-@cache
 def available(device: torch.device) -> bool:
+    """Triton launches on the current device, wherever its tensors are."""
+    return device.index == torch.cuda.current_device() and _supported(device)
+
+
+@cache
+def _supported(device: torch.device) -> bool:
     """The kernels need Ampere or later, and Triton, which needs Linux and a C compiler."""
     if torch.cuda.get_device_capability(device) < (8, 0):
         return False

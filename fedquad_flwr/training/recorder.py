@@ -70,4 +70,5 @@ class Recorder:
         return replay
 
     def _count(self) -> int:
+        """Buffers count too: terms that are never replayed may hold them, about eight a visit."""
         return max(sum(map(len, self._recordings.values())), len(self._buffers) // 8)
