@@ -1,4 +1,4 @@
-"""Steps as CUDA graphs. Replaying one costs the host a hundredth of running its Python."""
+"""Steps as CUDA graphs. Replaying one is a single launch, and runs none of its Python."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MOST_RECORDINGS = 256  # of one recorder; each takes about a megabyte
+MOST_RECORDINGS = 256  # of one recorder, so that new sizes and settings cannot pile up
 
 Action = Callable[[Tensor], None]
 

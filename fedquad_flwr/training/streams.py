@@ -14,9 +14,9 @@ from fedquad_flwr.training.lanes import Attend, Lane, Replicas
 from fedquad_flwr.training.recorder import Recorder
 
 MOST_LANES = 16
-PIXELS = 2**21  # in all lanes' steps together: about 2 GB of the paper's network's activations
+PIXELS = 2**21  # in all lanes' steps together, which bounds their activations' memory
 SPARE_BYTES = 1 << 30  # that PyTorch's allocator may gain before its unused memory is returned
-RESNET_COST = 8  # its activations, in multiples of the paper's network's
+RESNET_COST = 8  # an estimate of its activations, in multiples of the paper's network's
 
 
 class Streams:
