@@ -5,6 +5,17 @@ from typing import Any, TypeVar
 
 
 @dataclass
+class ColumnsConfig:
+    """A manifest's headings, where they aren't the usual ones."""
+
+    path: str | None = None
+    label: str | None = None
+    site: str | None = None
+    split: str | None = None
+    group: str | None = None
+
+
+@dataclass
 class DataConfig:
     name: str = "digits"
     path: str | None = None
@@ -12,6 +23,10 @@ class DataConfig:
     channels: int | None = None
     test_fraction: float = 0.2
     cache: str | None = None
+    columns: ColumnsConfig = field(default_factory=ColumnsConfig)
+    images: str | None = None  # where a manifest's images are, if not at or under its own folder
+    range: list[float] | None = None  # the stored values that become black and white
+    rules: int = 2  # the format whose rules read the files: a stored run keeps its own
 
 
 @dataclass
@@ -65,6 +80,8 @@ class EvalConfig:
     validation: float = 0.0
     patience: int | None = None
     positive_class: str | None = None
+    scores: list[str] = field(default_factory=lambda: ["head", "knn", "probe"])
+    calibrate: bool = True
 
 
 @dataclass

@@ -16,6 +16,8 @@ class ModelSpec:
     mean: tuple[float, ...]  # per channel, on the scale of 0 to 255
     std: tuple[float, ...]
     readout: str = "none"  # else the embedding layer reads `Network.read_out`
+    range: tuple[float, ...] | None = None  # the stored values that are black and white
+    temperature: float | None = None  # divides the logits; None: not calibrated
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "ModelSpec":
