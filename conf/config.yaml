@@ -1,4 +1,4 @@
-# Every setting, with its default. docs/configuration.md says more.
+# Every setting, with its default. docs/running.md says where each is described.
 defaults:
   - schema
   - _self_
@@ -17,6 +17,17 @@ seed: 0
 output: null              # null: a new folder under outputs/
 resume: null              # a run's folder, to go on with it
 tensorboard: false
+
+data:                     # conf/data/ has the rest
+  images: null            # the folder of a manifest's images; null: at or under the manifest's own
+  range: null             # [LOW,HIGH], the stored values that are black and white; null: the data's
+  columns:                # a manifest's headings; null: the usual ones; none: it has no such column
+    path: null
+    label: null
+    site: null
+    split: null
+    group: null
+  rules: 2                # how files are read; 1 in a run that FedQuad 0.2 began
 
 method:
   sampler: batch          # batch: partners from the batch, one pass; offline: a pass for each role
@@ -51,6 +62,8 @@ eval:
   validation: 0.0         # the fraction of the training images held out for validation
   patience: null          # stop after this many evaluations with no better validation score
   positive_class: null    # of two classes; null: the second by name
+  scores: [head, knn, probe]  # those to compute
+  calibrate: true         # fit the classifier's confidence on validation images
 
 runtime:
   nodes: 1                # simulated SuperNodes under `fedquad train`

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import fields
 from functools import reduce
 from typing import Any
 
-from fedquad_flwr.config.schema import Config
+from fedquad_flwr.config.schema import ColumnsConfig, Config
 from fedquad_flwr.errors import FedQuadError
 
 Rule = tuple[str, Callable[[Any], bool]]
@@ -23,6 +24,15 @@ def _between(low: int, high: int) -> Rule:
     return _number(f"from {low} to {high:,}", lambda x: low <= x <= high)
 
 
+def _is_range(values: list[float]) -> bool:
+    return len(values) == 2 and -math.inf < values[0] < values[1] < math.inf
+
+
+def _are_scores(names: list[str]) -> bool:
+    return bool(names) and all(name in ("head", "knn", "probe") for name in names)
+
+
+_HEADING: Rule = ("a column's heading, or none", lambda text: bool(text.strip()))
 _POSITIVE = _number("a number above 0", lambda x: 0 < x < math.inf)
 _NOT_NEGATIVE = _number("a number, 0 or more", lambda x: 0 <= x < math.inf)
 _SHARE = _number("above 0 and at most 1", lambda x: 0 < x <= 1)
@@ -36,6 +46,7 @@ RULES: dict[str, Rule] = {
     "method.sampler": _one_of("batch", "offline"),
     "method.mining": _one_of("random", "semihard", "hard"),
     "method.distance": _one_of("euclidean", "squared"),
+    "method.first_visit": _one_of("untrained", "none"),
     "method.beta": _NOT_NEGATIVE,
     "method.mu": _NOT_NEGATIVE,
     "method.m1": _NOT_NEGATIVE,
@@ -43,6 +54,9 @@ RULES: dict[str, Rule] = {
     "method.temperature": _POSITIVE,
     "method.threshold": _between(-1, 1),
     "data.test_fraction": _BELOW_ONE,
+    "data.range": ("two numbers as [LOW,HIGH], the first below the second", _is_range),
+    "data.rules": _between(1, 2),
+    **{f"data.columns.{each.name}": _HEADING for each in fields(ColumnsConfig)},
     "partition.alpha": _number("above 0 (inf is IID)", lambda x: x > 0),
     "partition.classes_per_client": _POSITIVE,
     "model.embedding": _between(1, 8192),
@@ -65,6 +79,7 @@ RULES: dict[str, Rule] = {
     "eval.every": _NOT_NEGATIVE,
     "eval.validation": _BELOW_ONE,
     "eval.patience": _POSITIVE,
+    "eval.scores": ("a list of one or more of head, knn, probe", _are_scores),
     "runtime.nodes": _between(1, 100_000),
     "runtime.threads": _between(1, 1024),
     "runtime.device": _one_of("auto", "cpu", "cuda"),

@@ -26,7 +26,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout or a Flower bundle.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-PATHS = ("data.path", "data.cache", "partition.path", "output", "resume")
+PATHS = ("data.path", "data.images", "data.cache", "partition.path", "output", "resume")
 
 ConfigStore.instance().store("schema", Config)
 OmegaConf.register_new_resolver(
@@ -85,9 +85,10 @@ def anchor_paths(cfg: Config, folder: Path | None) -> Config:
 
 
 def _quoted(override: str) -> str:
-    """A path is taken as typed, unless it uses Hydra's quotes, lists or interpolation."""
+    """A path or a heading is taken as typed, unless it uses Hydra's quotes, lists or interpolation."""
     key, _, value = override.partition("=")
-    if key in PATHS and re.search(r"[^\w/.-]", value, re.ASCII):
+    is_text = key in PATHS or key.startswith("data.columns.")
+    if is_text and re.search(r"[^\w/.-]", value, re.ASCII):
         return override if re.search(r"""^['"]|,|\$\{|\\""", value) else f'{key}="{value}"'
     return override
 

@@ -1,4 +1,4 @@
-"""The type of every setting. The values live in conf/, and docs/configuration.md explains them."""
+"""The type of every setting. conf/config.yaml gives and explains the defaults."""
 
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar

@@ -1,3 +1,3 @@
 """What a run stores: its folder, its checkpoint and its model file."""
 
-FORMAT = 1  # the version of everything stored; docs/runs.md describes it
+FORMAT = 2  # the version of everything stored; docs/runs.md describes it

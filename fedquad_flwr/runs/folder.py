@@ -13,6 +13,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from fedquad_flwr.config.checks import check
+from fedquad_flwr.config.migrate import migrated
 from fedquad_flwr.config.schema import Config, from_dict
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import numbered, write_atomically
@@ -52,10 +53,10 @@ class RunFolder:
         if self.summary().get("format", FORMAT) > FORMAT:
             raise FedQuadError(f"{self.path} was written by a newer FedQuad: upgrade to open it")
         try:
-            cfg = from_dict(Config, yaml.safe_load((self.path / CONFIG).read_bytes()))
+            cfg = from_dict(Config, migrated(yaml.safe_load((self.path / CONFIG).read_bytes())))
         except FileNotFoundError:
             raise FedQuadError(f"{self.path} is not a run: it has no {CONFIG}") from None
-        except (yaml.YAMLError, TypeError, AttributeError) as error:
+        except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
             raise FedQuadError(f"{self.path / CONFIG} is not a run's configuration") from error
         check(cfg)
         return cfg

@@ -19,7 +19,7 @@ _CIRCUMSTANCES = {
     *("faults.quorum", "faults.round_timeout", "faults.connect_timeout"),
 }
 _FILLED_IN = {"clients", "runtime.threads", "runtime.device", "runtime.precision"}
-_MAY_CHANGE = _CIRCUMSTANCES | (_FILLED_IN - {"clients"}) | {"rounds", "data.path"}
+_MAY_CHANGE = _CIRCUMSTANCES | (_FILLED_IN - {"clients"}) | {"rounds", "data.path", "data.images"}
 
 
 def place_run(job: Job, outputs: Path) -> Config:

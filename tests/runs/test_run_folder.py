@@ -14,7 +14,7 @@ from fedquad_flwr.runs.jobs import place_sweep
 def test_what_a_run_writes(drive):
     run = drive("rounds=3", "eval.every=2", "eval.untrained=true", "eval.local_models=true")
     summary, lines = run.summary, run.lines
-    assert (summary["status"], summary["format"], summary["train_images"]) == ("finished", 1, 1438)
+    assert (summary["status"], summary["format"], summary["train_images"]) == ("finished", 2, 1438)
     assert summary["classes"] == list("0123456789") and summary["device"] == "cpu"
     assert [line["round"] for line in lines] == [1, 2, 3]
     assert ["accuracy" in line for line in lines] == [False, True, True]
