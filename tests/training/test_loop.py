@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from float64 import float64
 from torch.nn.functional import cosine_similarity, cross_entropy, relu
 
 from fedquad_flwr.config.compose import compose
@@ -36,7 +37,7 @@ def visit_of(*overrides, labels=None, head=True, **more):
     return ClientVisit(cfg, replica, store, np.arange(len(labels)), 0, 1, replica.weights(), **more)
 
 
-def agree(visit, objective, momentum=0.3439, tolerance=2e-3, rates=None):
+def agree(visit, objective, momentum=0.3439, rates=None):
     """Train a copy by `objective(network, batch)`, and compare how far each weight has moved."""
     local, network = visit.cfg.local, copy.deepcopy(visit.replica.network).train()
     start = copy.deepcopy(network.state_dict())
@@ -57,7 +58,7 @@ def agree(visit, objective, momentum=0.3439, tolerance=2e-3, rates=None):
     for name, ours in visit.replica.network.state_dict().items():
         theirs = network.state_dict()[name]
         moved = (theirs - start[name]).double().norm()
-        assert (ours - theirs).double().norm() <= tolerance * moved, name
+        assert (ours - theirs).double().norm() <= 1e-6 * moved, name
 
 
 def supervised(visit, network, batch):
@@ -68,12 +69,14 @@ def supervised(visit, network, batch):
 @pytest.mark.parametrize(
     "settings", [(), SGD, (*SGD, "local.momentum=0"), ("local.batch_size=64",)]
 )
+@float64()
 def test_fedavg(settings):
     visit = visit_of("method=fedavg", *settings)
-    agree(visit, lambda network, batch: supervised(visit, network, batch)[1], tolerance=0.02)
+    agree(visit, lambda network, batch: supervised(visit, network, batch)[1])
 
 
 @pytest.mark.parametrize("sampler", ["offline", "batch"])
+@float64()
 def test_fedquad_is_algorithm_1(sampler):
     visit = visit_of(f"method.sampler={sampler}", *SGD)
     rng = visit.rng("partners")
@@ -99,6 +102,7 @@ def test_fedquad_is_algorithm_1(sampler):
     ("round_", "span", "rates"),
     [(3, 1, [0.05] * 4), (4, 1, [0.025] * 4), (1, 4, [0.05, 0.05, 0.05, 0.025])],
 )
+@float64()
 def test_decay_over_the_rounds_and_within_training_alone(round_, span, rates):
     settings = ("local.schedule=decay", "rounds=4", "local.epochs=4")
     visit = visit_of("method=fedavg", *SGD, *settings, span=span)
@@ -106,6 +110,7 @@ def test_decay_over_the_rounds_and_within_training_alone(round_, span, rates):
     agree(visit, lambda network, batch: supervised(visit, network, batch)[1], rates=rates)
 
 
+@float64()
 def test_fedprox():
     visit = visit_of("method=fedprox", "method.mu=2", *SGD)
     start = [each.detach().clone() for each in visit.replica.network.parameters()]
@@ -117,6 +122,7 @@ def test_fedprox():
     agree(visit, objective)
 
 
+@float64()
 def test_moon_on_a_second_visit():
     first = visit_of("method=moon", *SGD)
     train(first)
@@ -131,6 +137,7 @@ def test_moon_on_a_second_visit():
     agree(second, objective)
 
 
+@float64()
 def test_scaffold_under_plain_sgd_is_option_2():
     size = len(visit_of().replica.parameters)
     torch.manual_seed(0)
@@ -139,10 +146,11 @@ def test_scaffold_under_plain_sgd_is_option_2():
     visit = visit_of(*plain, shared={"control": server}, state={"control": own})
     train(visit)
     expected = own - server + (visit.received["parameters"] - visit.replica.parameters) / (6 * 0.05)
-    torch.testing.assert_close(visit.state["control"], expected, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(visit.state["control"], expected)
     torch.testing.assert_close(visit.reported["control"], visit.state["control"] - own)
 
 
+@float64()
 def test_fedproc_blends_by_round():
     prototypes = torch.randn(4, 16, generator=torch.Generator().manual_seed(0))
     visit = visit_of("method=fedproc", "rounds=4", *SGD, shared={"prototypes": prototypes})
