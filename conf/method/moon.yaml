@@ -2,6 +2,7 @@
 name: moon
 mu: ${if_equal:${data.name},cifar10,5.0,1.0}
 temperature: 0.5
+first_visit: untrained    # the previous model of a client that has none: untrained, none
 terms:
   cross_entropy:
     type: CrossEntropy
@@ -9,3 +10,4 @@ terms:
     type: ModelContrast
     weight: ${method.mu}
     temperature: ${method.temperature}
+    first_visit: ${method.first_visit}

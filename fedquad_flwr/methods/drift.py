@@ -1,6 +1,7 @@
 """Terms that keep a client's model from drifting away from the global one."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -24,13 +25,20 @@ class Proximal(Term):
 
 @dataclass
 class ModelContrast(Term):
-    """MOON: toward the global model's embedding, away from the client's previous model's."""
+    """MOON: toward the global model's embedding, away from the client's previous model's.
+
+    On a first visit, the previous model is the client's own `untrained` network, or with `none`
+    there is no contrast.
+    """
 
     temperature: float
+    first_visit: Literal["untrained", "none"] = "untrained"
     replayable = True
 
     def begin(self, visit: Visit) -> None:
         previous = under("previous", visit.state)
+        if not previous and self.first_visit == "untrained":
+            previous = visit.untrained()
         self.models = [visit.frozen(visit.received), visit.frozen(previous)] if previous else []
 
     def loss(self, step: Step) -> Tensor | float:

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -67,6 +68,11 @@ class Network(nn.Module):
 
 def initial_network(spec: ModelSpec, seed: int) -> Network:
     """The untrained network of a seed."""
+    return drawn_network(spec, generator(seed, "weights"), pretrained=True)
+
+
+def drawn_network(spec: ModelSpec, rng: np.random.Generator, pretrained: bool) -> Network:
+    """A new network whose random weights follow from `rng` alone."""
     with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(generator(seed, "weights").integers(2**63)))
-        return Network(spec)
+        torch.default_generator.manual_seed(int(rng.integers(2**63)))
+        return Network(spec, pretrained)

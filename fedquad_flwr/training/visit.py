@@ -14,6 +14,7 @@ from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.augment import augment
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.methods import Step
+from fedquad_flwr.models.network import drawn_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors
@@ -91,6 +92,11 @@ class ClientVisit:
 
     def weights(self) -> Tensors:
         return self.replica.weights(self.replica.device)
+
+    def untrained(self) -> Tensors:
+        rng = generator(self.cfg.seed, "own weights", client=self.client)
+        own = Replica(drawn_network(self.replica.network.spec, rng, pretrained=False))
+        return {kind: self.store.upload(vector) for kind, vector in own.weights().items()}
 
     def embeddings(self) -> Tensor:
         return embed(self.replica.network, self.store.pixels, self.index)
