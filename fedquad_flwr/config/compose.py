@@ -85,7 +85,7 @@ def anchor_paths(cfg: Config, folder: Path | None) -> Config:
 
 
 def _quoted(override: str) -> str:
-    """A path or a heading is taken as typed, unless it uses Hydra's quotes, lists or interpolation."""
+    """A path or heading is taken as typed, unless it has Hydra's quotes, lists or interpolation."""
     key, _, value = override.partition("=")
     is_text = key in PATHS or key.startswith("data.columns.")
     if is_text and re.search(r"[^\w/.-]", value, re.ASCII):

@@ -46,6 +46,9 @@ class Visit(Protocol):
     def weights(self) -> Tensors:
         """A copy of the local model as it is now."""
 
+    def untrained(self) -> Tensors:
+        """The weights of a random network of this client's own, the same in every round."""
+
     def embeddings(self) -> Tensor:
         """The local model's embeddings of all the client's images, in evaluation mode."""
 
