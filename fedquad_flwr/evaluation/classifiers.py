@@ -1,5 +1,7 @@
 """Classifiers on embeddings that need no trained head."""
 
+from collections.abc import Callable, Collection
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,29 @@ from fedquad_flwr.evaluation.threads import side_by_side
 NEIGHBOURS = 10
 DISTANCES = 2**22  # held at once by each thread
 BLOCK = 64
+
+
+def headless_labels(
+    wanted: Collection[str], train: Tensor, labels: Tensor, queries: Tensor, classes: int
+) -> dict[str, Tensor]:
+    """The queries' labels by `knn` and by `probe`, those that are wanted."""
+    found = {}
+    if "knn" in wanted:
+        found["knn"] = knn(train, labels, queries)
+    if "probe" in wanted:
+        found["probe"] = probe(train, labels, queries, classes)
+    return found
+
+
+def in_pieces(work: Callable[[Tensor], Tensor], rows: Tensor, columns: int) -> Tensor:
+    """`work(rows)`, for work that makes `columns` numbers of each row on its way, as logits do."""
+    pieces = rows.split(max(DISTANCES // columns, 64))
+    return torch.cat(side_by_side(work, pieces, rows.device))
+
+
+def top_class(logits: Callable[[Tensor], Tensor], queries: Tensor, classes: int) -> Tensor:
+    """`logits(queries).argmax(1)`, without holding all the logits."""
+    return in_pieces(lambda piece: logits(piece).argmax(1), queries, classes)
 
 
 def knn(train: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
@@ -27,8 +52,7 @@ def knn(train: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
         support = (votes[:, :, None] == votes[:, None, :]).sum(2)
         return votes.gather(1, support.argmax(1, keepdim=True))[:, 0]
 
-    chunks = queries.split(max(DISTANCES // len(points), 64))
-    return torch.cat(side_by_side(vote, chunks, train.device))
+    return in_pieces(vote, queries, len(points))
 
 
 def _largest(values: Tensor, k: int) -> Tensor:
@@ -41,7 +65,7 @@ def _largest(values: Tensor, k: int) -> Tensor:
 
 def probe(train: Tensor, labels: Tensor, queries: Tensor, classes: int) -> Tensor:
     """The labels that logistic regression on the standardised training embeddings gives."""
-    return fit_probe(train, labels, classes)(queries).argmax(1)
+    return top_class(fit_probe(train, labels, classes), queries, classes)
 
 
 def class_centres(embeddings: Tensor, labels: Tensor, classes: int) -> Tensor:

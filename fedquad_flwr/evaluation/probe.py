@@ -9,12 +9,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.lbfgs import Preconditioner, minimise
 from fedquad_flwr.evaluation.products import linear
 from fedquad_flwr.evaluation.threads import side_by_side
 
 TOLERANCE = 1e-6
 CHUNK = 4096
+MOST_WEIGHTS = 2**23  # classes times width; the search keeps about 50 copies of them
+
+
+def check_probe(classes: int, width: int) -> None:
+    if classes * width > MOST_WEIGHTS:
+        raise FedQuadError(
+            f"with {classes:,} classes the probe takes a model.embedding of up to "
+            f"{MOST_WEIGHTS // classes:,}, not {width:,}: lower it, or set 'eval.scores=[head,knn]'"
+        )
 
 
 def fit_probe(train: Tensor, labels: Tensor, classes: int) -> Callable[[Tensor], Tensor]:

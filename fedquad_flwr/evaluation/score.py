@@ -1,8 +1,9 @@
 """One way to score every method."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,22 @@ from torch import Tensor
 
 from fedquad_flwr.data.dataset import Dataset, Images
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation import scores
-from fedquad_flwr.evaluation.classifiers import centre_logits, class_centres, knn, probe
+from fedquad_flwr.evaluation.classifiers import (
+    centre_logits,
+    class_centres,
+    headless_labels,
+    top_class,
+)
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import Geometry, centre_shift, geometry, subsample
+from fedquad_flwr.evaluation.scores import (
+    PROTOCOLS,
+    accuracies,
+    auroc,
+    binary_scores,
+    confusion,
+    log_odds,
+)
 from fedquad_flwr.models.network import Network
 
 KEPT_EMBEDDINGS = 2000
@@ -32,18 +45,20 @@ class Scores:
     test_centres: Tensor
     train_centres: Tensor | None
     binary: dict[str, Any] | None
+    reported: tuple[str, ...]  # of the predictions; the head's also serve sites and validation
 
     def confusions(self) -> dict[str, Tensor]:
         return {
-            name: scores.confusion(self.labels, predicted, len(self.classes))
+            name: confusion(self.labels, predicted, len(self.classes))
             for name, predicted in self.predictions.items()
+            if name in self.reported
         }
 
     def summary(self, previous_centres: Tensor | None = None) -> dict[str, Any]:
         """Plain values for JSON. An earlier evaluation's `test_centres` give `centre_shift`."""
         shift = centre_shift(previous_centres, self.test_centres)
         return {
-            **scores.accuracies(self.confusions()),
+            **accuracies(self.confusions()),
             "separation": self.geometry.separation,
             "embedding": asdict(self.geometry) | {"centre_shift": shift},
             **({} if self.binary is None else {"binary": self.binary}),
@@ -66,31 +81,34 @@ def score(
     train_index: np.ndarray | None,
     *,
     full: bool,
+    scores: Collection[str] = PROTOCOLS,
     test: Images | None = None,
     test_index: np.ndarray | None = None,
     positive: int | None = None,
 ) -> Scores:
     """Score on `test[test_index]`, by default all the data set's test images.
 
-    `full` adds kNN, the probe and the class centres, from `dataset.train[train_index]`, and embeds
-    the test images in fp32, so that their labels are the ones that any machine predicts.
+    `full` adds those of kNN and the probe that are in `scores`, from `dataset.train[train_index]`,
+    and the class centres if one of them is or if there is no head. It embeds the test images in
+    fp32, so that their labels are the ones that any machine predicts.
     `positive` is a two-class problem's positive class, by default the second.
     """
     classes = len(dataset.classes)
     with _in_fp32(network, full):
         queries, labels = _embedded(network, dataset.test if test is None else test, test_index)
-    logits = {} if network.head is None else {"head": network.head(queries)}
+    logits: dict[str, Callable[[Tensor], Tensor]] = {}
+    if network.head is not None:
+        logits["head"] = network.head
     predictions, centres = {}, None
-    if full:
+    if full and (network.head is None or set(scores) - {"head"}):
         train, train_labels = _embedded(network, dataset.train, train_index)
-        predictions["knn"] = knn(train, train_labels, queries)
-        predictions["probe"] = probe(train, train_labels, queries, classes)
+        predictions = headless_labels(scores, train, train_labels, queries, classes)
         centres = class_centres(train, train_labels, classes)
-        logits["centres"] = centre_logits(queries, centres)
-    predictions |= {name: each.argmax(1) for name, each in logits.items()}
+        logits["centres"] = partial(centre_logits, centres=centres)
+    predictions |= {name: top_class(each, queries, classes) for name, each in logits.items()}
     binary = None
     if classes == 2 and logits:
-        shipped = logits["head" if "head" in logits else "centres"]
+        shipped = logits["head" if "head" in logits else "centres"](queries)
         binary = _binary(shipped, labels, 1 if positive is None else positive, dataset.classes)
     return Scores(
         classes=dataset.classes,
@@ -101,6 +119,7 @@ def score(
         test_centres=class_centres(queries, labels, classes).cpu(),
         train_centres=None if centres is None else centres.cpu(),
         binary=binary,
+        reported=(*scores, "centres"),
     )
 
 
@@ -117,9 +136,9 @@ def _embedded(network: Network, images: Images, index: np.ndarray | None) -> tup
 def _binary(
     logits: Tensor, labels: Tensor, positive: int, classes: tuple[str, ...]
 ) -> dict[str, Any]:
-    area = scores.auroc(scores.log_odds(logits, positive), labels == positive)
-    matrix = scores.confusion(labels, logits.argmax(1), 2)
-    return scores.binary_scores(matrix, area, positive, classes)
+    area = auroc(log_odds(logits, positive), labels == positive)
+    matrix = confusion(labels, logits.argmax(1), 2)
+    return binary_scores(matrix, area, positive, classes)
 
 
 @contextmanager

@@ -6,25 +6,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
+PROTOCOLS = ("head", "knn", "probe")
+MOST_IN_MATRIX = 1000  # classes; a whole confusion matrix of 10,000 would take 800 MB
 BINS = 1024
 LOG_ODDS = 4.0  # half of the bins lie within this of 0
 
 
+def confusion_shape(classes: int) -> tuple[int, int]:
+    return classes, classes if classes <= MOST_IN_MATRIX else 2
+
+
 def confusion(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
-    """Counts by true class (rows) and predicted class, on the CPU."""
-    cells = labels.cpu() * classes + predicted.cpu()
-    return cells.bincount(minlength=classes * classes).view(classes, classes)
+    """Counts by true class (rows) and predicted class, on the CPU.
+
+    Past MOST_IN_MATRIX classes there are only two columns: right, and wrong.
+    """
+    labels, predicted, (_, columns) = labels.cpu(), predicted.cpu(), confusion_shape(classes)
+    cells = labels * columns + (predicted if columns == classes else predicted != labels)
+    return cells.bincount(minlength=classes * columns).view(classes, columns)
+
+
+def _right(matrix: Tensor) -> Tensor:
+    return matrix.diagonal() if matrix.shape[0] == matrix.shape[1] else matrix[:, 0]
 
 
 def accuracy(matrix: Tensor) -> float | None:
     """In percent; None without images."""
     total = int(matrix.sum())
-    return 100 * int(matrix.trace()) / total if total else None
+    return 100 * int(_right(matrix).sum()) / total if total else None
 
 
 def per_class_accuracy(matrix: Tensor) -> list[float | None]:
     """In percent; None for a class without images."""
-    pairs = zip(matrix.diagonal().tolist(), matrix.sum(1).tolist(), strict=True)
+    pairs = zip(_right(matrix).tolist(), matrix.sum(1).tolist(), strict=True)
     return [100 * right / total if total else None for right, total in pairs]
 
 
@@ -78,8 +92,7 @@ def accuracies(matrices: dict[str, Tensor]) -> dict[str, Any]:
     """A summary's accuracies from each protocol's confusion matrix; None for one that has none."""
     return {
         measure.__name__: {
-            name: measure(matrices[name]) if name in matrices else None
-            for name in ("head", "knn", "probe")
+            name: measure(matrices[name]) if name in matrices else None for name in PROTOCOLS
         }
         for measure in (accuracy, balanced_accuracy, per_class_accuracy)
     }
