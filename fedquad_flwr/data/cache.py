@@ -27,7 +27,11 @@ def open_dataset(folder: Path | str) -> Dataset:
         about = json.loads((folder / DESCRIPTION).read_bytes())
         train, test = (_open_split(folder, name, about["columns"]) for name in ("train", "test"))
         moments = np.array(about["moments"], np.int64)
-        return Dataset(folder, tuple(about["classes"]), tuple(about["sites"]), train, test, moments)
+        val = _open_split(folder, "val", about["columns"]) if about.get("val") else None
+        classes, sites = tuple(about["classes"]), tuple(about["sites"])
+        return Dataset(
+            folder, classes, sites, train, test, moments, val, (*about.get("range", ()),)
+        )
     except (OSError, ValueError, KeyError, EOFError) as error:
         raise FedQuadError(
             f"the decoded images in {folder} are missing or damaged on this machine. On a cluster,"

@@ -18,7 +18,7 @@ class Images:
     pixels: np.ndarray  # (N, height, width, channels) uint8, mapped from the cache
     labels: np.ndarray  # (N,) int64, indices into Dataset.classes
     sites: np.ndarray | None = None  # (N,) int64, indices into Dataset.sites
-    groups: np.ndarray | None = None  # (N,) int64; a held-out split never cuts through one
+    groups: np.ndarray | None = None  # (N,) int64, shared by copies too; never cut by a split
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -34,6 +34,10 @@ class Dataset:
     # (3, channels) int64 over the training images: the count of pixels, their sum, and the sum
     # of their squares. These add up over sites.
     moments: np.ndarray
+    val: Images | None = None  # a given validation split that isn't serving as the test split
+    # The stored values that became black and white. Empty if all images are 8-bit, and None
+    # under data.rules=1, which scales by the sample type.
+    range: tuple[float, ...] | None = ()
 
     def relabelled(self, classes: Sequence[str]) -> "Dataset":
         """The same images, with labels that index `classes`. They are matched by name."""
@@ -43,6 +47,7 @@ class Dataset:
             classes=tuple(classes),
             train=replace(self.train, labels=new[self.train.labels]),
             test=replace(self.test, labels=new[self.test.labels]),
+            val=self.val and replace(self.val, labels=new[self.val.labels]),
         )
 
 

@@ -5,7 +5,7 @@ import json
 import logging
 import shutil
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,18 +14,24 @@ from fedquad_flwr.config.schema import DataConfig
 from fedquad_flwr.data.cache import cache_root, open_dataset
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.limits import check_shape
+from fedquad_flwr.data.pixel_range import check_range
 from fedquad_flwr.data.sources import Source, find_source
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import write_atomically
 
 log = logging.getLogger(__name__)
 
-VERSION = 1  # raise it when the same files would be decoded or split differently
+VERSION = 2  # raise it when the same files would be decoded or split differently
 
 
 def load_dataset(cfg: DataConfig) -> Dataset:
     """The data set. Its folder is named for its content, wherever and whenever that was read."""
     check_shape(cfg.size, cfg.channels)
+    check_range(cfg.range or ())
+    if cfg.rules not in (1, 2):
+        raise FedQuadError(f"data.rules must be 1 or 2, not {cfg.rules}")
+    if cfg.rules == 1 and cfg.range:
+        raise FedQuadError("data.range can't be set under data.rules=1, which scales by type")
     if not 0 <= cfg.test_fraction < 1:
         raise FedQuadError(f"data.test_fraction must be in [0, 1), not {cfg.test_fraction}")
     if cfg.path:
@@ -33,13 +39,21 @@ def load_dataset(cfg: DataConfig) -> Dataset:
         # A manifest that is a link keeps its place, because its paths start there.
         path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
         cfg = replace(cfg, path=str(path))
-    source = find_source(cfg)
+    dataset = _cached(cfg, find_source(cfg))
+    return replace(dataset, range=None) if cfg.rules == 1 else dataset
+
+
+def _cached(cfg: DataConfig, source: Source) -> Dataset:
     entry = _entry(cfg)
     for folder in (entry.parents[1], entry.parent):
         folder.mkdir(0o700, parents=True, exist_ok=True)
 
     with suppress(LookupError):
         return _look_up(entry, source)
+    with suppress(LookupError):  # a site that is told the range which it has already
+        own = _look_up(_entry(replace(cfg, range=None)), source)
+        if own.range in ((), tuple(cfg.range or ())):
+            return own
     lock = FileLock(entry.with_suffix(".lock"))
     try:
         held = lock.acquire(timeout=1)
@@ -55,7 +69,8 @@ def load_dataset(cfg: DataConfig) -> Dataset:
 
 def _entry(cfg: DataConfig) -> Path:
     """An entry of the index ties some files, as they were then, to a folder of the cache."""
-    settings = [VERSION, cfg.path or cfg.name, cfg.size, cfg.channels, float(cfg.test_fraction)]
+    numbers = [float(each) for each in (cfg.test_fraction, *(cfg.range or ()))]
+    settings = [VERSION, asdict(cfg) | {"cache": None, "test_fraction": None, "range": numbers}]
     name = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:32]
     return cache_root(cfg.cache) / "index" / name
 

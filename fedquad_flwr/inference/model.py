@@ -81,11 +81,13 @@ class Model:
 
     @torch.no_grad()
     def logits(self, embeddings: Tensor) -> Tensor:
-        """By the head, or without one by nearness to the class centres."""
+        """By the head, or without one by nearness to the class centres; calibrated if it can be."""
         if self.network.head is not None:
-            return self.network.head(embeddings)
-        assert self.centres is not None
-        return centre_logits(embeddings, self.centres)
+            logits = self.network.head(embeddings)
+        else:
+            assert self.centres is not None
+            logits = centre_logits(embeddings, self.centres)
+        return logits / (self.network.spec.temperature or 1.0)
 
     def check_classifier(self) -> None:
         if self.network.head is None and (self.centres is None or self.centres.isnan().all()):
