@@ -5,24 +5,26 @@ from typing import Any
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.partition import split_clients
-from fedquad_flwr.federation.coordinator import Coordinator, ServerState
+from fedquad_flwr.federation.coordinator import ServerState
 from fedquad_flwr.federation.messages import DirectLink
+from fedquad_flwr.federation.server import Server
 from fedquad_flwr.federation.virtual import VirtualClients
 from fedquad_flwr.federation.worker import Worker
 from fedquad_flwr.hardware import cores
-from fedquad_flwr.tensors import Tensors
 
 
-class Federation:
-    """It gives the same model as Flower and Ray do, and writes no files."""
+class Federation(Server):
+    """`play` until `done`, and `final_model` is what `fedquad train` stores. It writes no files."""
 
     def __init__(self, cfg: Config, dataset: Dataset) -> None:
-        self.link = DirectLink(Worker(cores(), lambda _: dataset).handle, cfg.runtime.nodes)
-        self.population = VirtualClients(cfg, split_clients(cfg, dataset), self.link)
-        self.population.greet()
-        self.state = ServerState(self.population.replica.weights())
-        self.client_states: dict[int, Tensors] = {}
+        link = DirectLink(Worker(cores(), lambda _: dataset).handle, cfg.runtime.nodes)
+        population = VirtualClients(cfg, split_clients(cfg, dataset), link)
+        population.greet()
+        super().__init__(population, link, ServerState(population.replica.weights()))
 
     def play(self) -> dict[str, Any]:
-        """One round. Returns its line of metrics."""
-        return self.link.play(Coordinator(self.population, self.state, self.client_states))
+        """One round, with its validation if that is due. Returns its line of metrics."""
+        line = super().play()
+        if self.population.cfg.eval.validation and self.evaluation_due:
+            line["validation"] = self.validate()
+        return line

@@ -1,0 +1,94 @@
+"""Every step that decides a run's model, from whitening to the final classifier."""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fedquad_flwr.federation.coordinator import ClientStates, Coordinator, ServerState
+from fedquad_flwr.federation.messages import Link
+from fedquad_flwr.federation.population import Evaluation, Population
+from fedquad_flwr.federation.surveys import solved, whitened
+from fedquad_flwr.models.network import Network
+from fedquad_flwr.tensors import Tensors, nest, under
+
+
+@dataclass
+class FinalModel:
+    network: Network
+    evaluation: Evaluation
+    traffic: dict[str, int]  # bytes of the exchange that solved its classifier
+
+    @property
+    def centres(self) -> Tensor | None:
+        """The class centres, which are the classifier of a network without a head."""
+        return None if self.network.spec.head else self.evaluation.train_centres
+
+
+@dataclass
+class Server:
+    """It changes `state`, `client_states`, `notes` and `kept` in place: a checkpoint holds them."""
+
+    population: Population
+    link: Link
+    state: ServerState
+    client_states: ClientStates = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)  # plain values
+    kept: Tensors = field(default_factory=dict)  # such as the best round's weights
+
+    @property
+    def done(self) -> bool:
+        """All the rounds are played, or early stopping has run out of patience."""
+        cfg = self.population.cfg
+        stopped = self.notes.get("waited", 0) >= (cfg.eval.patience or math.inf)
+        return stopped or self.state.round >= cfg.rounds
+
+    @property
+    def evaluation_due(self) -> bool:
+        """Whether the round that was just played is one to score."""
+        return self._is_scored(self.state.round)
+
+    def play(self) -> dict[str, Any]:
+        """One round. Returns its line of metrics."""
+        population, state, notes = self.population, self.state, self.notes
+        if population.cfg.model.whiten and not state.round:
+            traffic = notes["whitening_bytes"] = {}
+            state.weights = whitened(population, self.link, state.weights, traffic)
+        population.refresh()
+        measure = population.cfg.eval.local_models and self._is_scored(state.round + 1)
+        line = self.link.play(Coordinator(population, state, self.client_states, measure))
+        notes["trained"] = sorted({*notes.get("trained", []), *line["clients"]})
+        return line
+
+    def validate(self) -> float:
+        """The accuracy on the validation images. Early stopping keeps the best weights so far."""
+        state, notes = self.state, self.notes
+        accuracy = self.population.validate(state.weights)
+        notes["waited"] = notes.get("waited", 0) + 1
+        if self.population.cfg.eval.patience and accuracy > notes.get("best", -1):
+            notes |= {"best": accuracy, "best_round": state.round, "waited": 0}
+            self.kept |= nest("best", state.weights)
+        return accuracy
+
+    def final_model(self) -> FinalModel:
+        """From the best round under early stopping, else the last. Real sites get their copy."""
+        population, cfg, traffic = self.population, self.population.cfg, dict[str, int]()
+        chosen, trained = (
+            under("best", self.kept) or self.state.weights,
+            self.notes.get("trained", []),
+        )
+        is_solved = cfg.model.readout != "none" and bool(trained)
+        with solved(population, self.link, chosen, trained, traffic) as weights:
+            # A solved classifier has an embedding of its own, in which nothing has moved.
+            previous = None if is_solved else self.kept.get("centres")
+            evaluation = population.evaluate(weights, True, previous)
+            if cfg.eval.validation and is_solved:
+                evaluation.summary["validation"] = population.validate(weights)
+            population.replica.load(weights)
+            return FinalModel(copy.deepcopy(population.replica.network), evaluation, traffic)
+
+    def _is_scored(self, round_: int) -> bool:
+        cfg = self.population.cfg
+        return round_ == cfg.rounds or (cfg.eval.every > 0 and round_ % cfg.eval.every == 0)
