@@ -109,7 +109,8 @@ def solved(
     # On one thread, so that its bits don't depend on the cores.
     solve = partial(discriminant, sums, shares, products)
     [layers] = side_by_side(solve, [exchange.sum.images], sums.device)
-    spec = replace(population.spec, readout=readout, head=True, embedding=len(shares))
+    width = len(layers["embedding.bias"])
+    spec = replace(population.spec, readout=readout, head=True, embedding=width)
     shipped = population.initial_replica(spec, trained.device.type, trained.network.bf16)
     trained.load(weights)
     backbone = trained.network.backbone.state_dict(prefix="backbone.")

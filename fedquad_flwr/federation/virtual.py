@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.partition import Split
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.probe import check_probe
 from fedquad_flwr.evaluation.score import Scores, score
 from fedquad_flwr.federation.messages import Link, Task
 from fedquad_flwr.federation.population import Evaluation, Population, model_spec, positive_class
@@ -38,6 +40,8 @@ class VirtualClients(Population):
         _, size, _, channels = self.dataset.train.pixels.shape
         self.spec = model_spec(cfg, self.dataset.classes, size, channels, self.dataset.moments)
         self._positive = positive_class(cfg, self.spec.classes)
+        if "probe" in cfg.eval.scores:
+            check_probe(len(self.spec.classes), cfg.model.embedding)
         if not len(self.dataset.test):
             raise FedQuadError("the data has no test images: raise data.test_fraction")
         owners = hashlib.sha256(split.owners.tobytes()).hexdigest()
@@ -83,7 +87,8 @@ class VirtualClients(Population):
         return task
 
     def evaluate(self, weights: Tensors, final: bool, previous: Tensor | None) -> Evaluation:
-        scores = self._score(weights, self.split.train, full=final or self.cfg.eval.full)
+        full = final or self.cfg.eval.full
+        scores = self._score(weights, self.split.train, full, self.cfg.eval.scores)
         summary = scores.summary(previous)
         if not self.spec.head:
             summary["centres_accuracy"] = _shipped_accuracy(scores)
@@ -111,15 +116,17 @@ class VirtualClients(Population):
     def untrained(self) -> dict[str, Any]:
         """It is the same for every method, so it is kept in the cache."""
         spec, device, bf16 = replace(self.spec, head=True), self.replica.device, self._bf16
-        code = fingerprint("models", "evaluation")
-        key = hashlib.sha256(repr((spec, self.cfg.seed, device, bf16, code)).encode())
+        code, asked = fingerprint("models", "evaluation"), sorted(self.cfg.eval.scores)
+        key = hashlib.sha256(repr((spec, self.cfg.seed, device, bf16, code, asked)).encode())
         key.update(self.split.train.tobytes())
         path = self.dataset.folder / f"untrained-{key.hexdigest()[:32]}.json"
         if path.exists():
             floor = json.loads(path.read_bytes())
         else:
             network = self.initial_replica(spec, device.type, bf16).network
-            floor = score(network, self.dataset, self.split.train, full=True).summary()
+            floor = score(
+                network, self.dataset, self.split.train, full=True, scores=asked
+            ).summary()
             with suppress(OSError):  # a shared cache may be read-only
                 write_atomically(path, json.dumps(floor))
         if not self.spec.head:
@@ -145,11 +152,20 @@ class VirtualClients(Population):
     def _bf16(self) -> bool:
         return self.replica.network.bf16
 
-    def _score(self, weights: Tensors, train: np.ndarray, full: bool = False, **on: Any) -> Scores:
+    def _score(
+        self,
+        weights: Tensors,
+        train: np.ndarray,
+        full: bool = False,
+        scores: Collection[str] = (),
+        **on: Any,
+    ) -> Scores:
         """A model without a head can be scored only by way of the training images."""
         self.replica.load(weights)
         network, full = self.replica.network, full or not self.spec.head
-        return score(network, self.dataset, train, full=full, positive=self._positive, **on)
+        return score(
+            network, self.dataset, train, full=full, scores=scores, positive=self._positive, **on
+        )
 
     def _tested_at(self, site: int) -> Tensor:
         return torch.as_tensor(np.asarray(self.dataset.test.sites) == site).expand(

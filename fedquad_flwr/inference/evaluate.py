@@ -17,7 +17,7 @@ from fedquad_flwr.data.sources import own_source
 from fedquad_flwr.data.splits import numbered
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import scores
-from fedquad_flwr.evaluation.classifiers import knn, probe
+from fedquad_flwr.evaluation.classifiers import headless_labels, top_class
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import geometry
 from fedquad_flwr.inference.model import Model
@@ -67,16 +67,15 @@ def _own_test_set(model: Model, run: RunFolder) -> _Tested:
     dataset = dataset.relabelled(model.classes)
 
     queries = embed(network, dataset.test.pixels)
-    stored, network.bf16 = network.bf16, cfg.runtime.precision == "bf16"  # as the run did
-    try:
-        train = embed(network, dataset.train.pixels, index)
-    finally:
-        network.bf16 = stored
-    known = torch.tensor(dataset.train.labels[index], device=train.device)
-    predictions = {
-        "knn": knn(train, known, queries),
-        "probe": probe(train, known, queries, len(model.classes)),
-    }
+    predictions = {}
+    if set(cfg.eval.scores) - {"head"}:
+        stored, network.bf16 = network.bf16, cfg.runtime.precision == "bf16"  # as the run did
+        try:
+            train = embed(network, dataset.train.pixels, index)
+        finally:
+            network.bf16 = stored
+        known = torch.tensor(dataset.train.labels[index], device=train.device)
+        predictions = headless_labels(cfg.eval.scores, train, known, queries, len(model.classes))
     labels = torch.tensor(dataset.test.labels)
     return _Tested(queries, labels, dataset.sites, dataset.test.sites, predictions)
 
@@ -97,8 +96,8 @@ def _new_test_set(model: Model, path: Path) -> _Tested:
 
 def _scores(model: Model, tested: _Tested, positive: str | None) -> dict[str, Any]:
     classes, labels = model.classes, tested.labels
-    logits = model.logits(tested.embeddings).cpu()
-    predicted, own = logits.argmax(1), "centres" if model.network.head is None else "head"
+    predicted = top_class(model.logits, tested.embeddings, len(classes)).cpu()
+    own = "centres" if model.network.head is None else "head"
     matrices = {
         name: scores.confusion(labels, each, len(classes))
         for name, each in (tested.predictions | {own: predicted}).items()
@@ -110,6 +109,7 @@ def _scores(model: Model, tested: _Tested, positive: str | None) -> dict[str, An
         result["centres_accuracy"] = scores.accuracy(matrices[own])
     if len(classes) == 2:
         index = 1 if positive is None else int(positions([positive], classes)[0])
+        logits = model.logits(tested.embeddings).cpu()
         area = scores.auroc(scores.log_odds(logits, index), labels == index)
         result["binary"] = scores.binary_scores(matrices[own], area, index, classes)
     for site, name in enumerate(tested.site_names):
