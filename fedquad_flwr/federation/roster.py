@@ -21,6 +21,7 @@ from fedquad_flwr.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
+ROUND_TIMEOUT = 3600.0  # when `faults.round_timeout` doesn't say
 FEWEST_SITES = 2  # when `clients` doesn't say
 ASK_AGAIN_AFTER = 120.0  # seconds, for a node that could not join
 
@@ -39,13 +40,15 @@ class Site:
     cores: int
     min_class_count: int
     node: int | None = None
+    data: str | None = None  # a digest of its images and labels
 
 
 class Roster:
     """A site's place in `sites` is its client id, for the whole run."""
 
-    def __init__(self, cfg: Config, link: Link, timeout: float) -> None:
-        self.cfg, self.link, self.timeout = cfg, link, timeout
+    def __init__(self, cfg: Config, link: Link) -> None:
+        self.cfg, self.link = cfg, link
+        self.timeout = cfg.faults.round_timeout or ROUND_TIMEOUT
         self.run = secrets.token_hex(8)  # by which sites know a resumed run again
         self.sites: list[Site] = []
         self.spec: ModelSpec | None = None
@@ -81,11 +84,17 @@ class Roster:
 
     def reassemble(self, spec: ModelSpec, record: dict[str, Any]) -> None:
         """To resume, a quorum of the sites will do."""
-        self.spec, self.run = spec, record["run"]
-        self.sites = [replace(Site(**each), node=None) for each in record["sites"]]
+        self.restore(spec, record)
         seconds = self.cfg.faults.connect_timeout
         link_nodes(self.link, len(self.sites), seconds, at_least=self.quorum)
         self.admit()
+
+    def restore(self, spec: ModelSpec, record: dict[str, Any] | None) -> None:
+        """The sites of a `record`, all away until `admit` finds them."""
+        self.spec = spec
+        if record:
+            self.run = record["run"]
+            self.sites = [replace(Site(**each), node=None) for each in record["sites"]]
 
     def admit(self) -> None:
         """Note who is away, and greet the nodes that are new: late sites and restarted ones."""

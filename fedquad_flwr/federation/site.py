@@ -6,7 +6,9 @@ All that a site sends is built here or in `Worker`. docs/privacy.md lists it.
 import copy
 import logging
 import socket
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from hashlib import sha256
 from typing import Any, Protocol
 
@@ -20,7 +22,7 @@ from fedquad_flwr.data.holdout import hold_out
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import scores
-from fedquad_flwr.evaluation.classifiers import centre_logits
+from fedquad_flwr.evaluation.classifiers import centre_logits, top_class
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.federation.site_settings import Refusal, SiteSettings, for_the_server
@@ -46,6 +48,8 @@ class Disk(Protocol):
     def get_state(self, run: str, ticket: int) -> Tensors | None: ...
 
     def put_model(self, run: str, name: str, network: Network, centres: Tensor | None) -> None: ...
+
+    def put_model_file(self, run: str, name: str, content: bytes) -> None: ...
 
 
 class SiteWorker(Worker):
@@ -73,6 +77,7 @@ class SiteWorker(Worker):
         reply.details |= {
             "name": self.settings.name or f"site-{self._id}",
             "machine": _digest(socket.gethostname()),
+            "data": _digest(dataset.folder.name, 16),
             "classes": dataset.classes,
             "size": size,
             "channels": channels,
@@ -102,28 +107,25 @@ class SiteWorker(Worker):
         if task.details.get("validation"):
             images, index = dataset.train, np.flatnonzero(_held_out(task, dataset))
         network, embeddings = self._embed(task, images, index)
-        if network.head is None:
-            assert centres is not None
-            logits = centre_logits(embeddings, centres)
-        else:
-            logits = network.head(embeddings).detach()
+        classify = network.head or partial(centre_logits, centres=task.tensors["centres"])
         labels, classes = torch.tensor(images.labels[index]), len(dataset.classes)
-        counts = {"confusion": scores.confusion(labels, logits.argmax(1), classes)}
+        counts = {
+            "confusion": scores.confusion(labels, top_class(classify, embeddings, classes), classes)
+        }
         if "final" not in task.details:
             return Reply(tensors=counts)
         if classes == 2:
             positive = int(task.details["positive"])
-            odds = scores.log_odds(logits, positive)
+            odds = scores.log_odds(classify(embeddings).detach(), positive)
             found = scores.score_histograms(odds, labels == positive)
             # With few images of a class, a histogram of scores would show single images.
             enough = found.sum(1, keepdim=True) >= self.min_class_count(task)
             counts["histograms"] = found * enough
-        try:
-            self.disk.put_model(task.details["run"], task.details["final"], network, centres)
-        except OSError as error:
-            log.error("The final model cannot be stored: %s", error)
-            return Reply({"stored": False}, counts)
-        return Reply({"stored": True}, counts)
+        return Reply(_store(task, self.disk.put_model, network, centres), counts)
+
+    def on_store(self, task: Task) -> Reply:
+        """The model file of a run that ended while this site was away."""
+        return Reply(_store(task, self.disk.put_model_file, task.tensors["file"].numpy().tobytes()))
 
     def dataset(self, task: Task) -> Dataset:
         """The site's images, with the labels that the sites agreed on."""
@@ -190,11 +192,20 @@ class SiteWorker(Worker):
             return copy.deepcopy(replica.network).cpu(), embeddings
 
 
+def _store(task: Task, put: Callable[..., None], *model: Any) -> dict[str, bool]:
+    try:
+        put(task.details["run"], task.details["final"], *model)
+    except OSError as error:
+        log.error("The final model cannot be stored: %s", error)
+        return {"stored": False}
+    return {"stored": True}
+
+
 def _held_out(task: Task, dataset: Dataset) -> np.ndarray:
     """The validation images, as a simulation draws them."""
     rng = generator(task.cfg.seed, "validation")
     return hold_out(dataset.train.labels, dataset.train.groups, task.cfg.eval.validation, rng)
 
 
-def _digest(text: str) -> str:
-    return sha256(text.encode(errors="replace")).hexdigest()[:8]
+def _digest(text: str, digits: int = 8) -> str:
+    return sha256(text.encode(errors="replace")).hexdigest()[:digits]

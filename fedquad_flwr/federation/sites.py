@@ -26,8 +26,6 @@ from fedquad_flwr.tensors import Tensors, nest, under
 
 log = logging.getLogger(__name__)
 
-ROUND_TIMEOUT = 3600.0
-
 
 class Sites(Population):
     def __init__(self, cfg: Config, link: Link, record: dict[str, Any] | None = None) -> None:
@@ -35,8 +33,8 @@ class Sites(Population):
             raise FedQuadError("eval.local_models needs pooled test images, so only a simulation")
         if cfg.data.path:
             log.warning("data.path is not used: each site names its own images")
-        self.link, self.timeout = link, cfg.faults.round_timeout or ROUND_TIMEOUT
-        self.roster = Roster(cfg, link, self.timeout)
+        self.link, self.roster = link, Roster(cfg, link)
+        self.timeout = self.roster.timeout
         if record:
             self.spec = ModelSpec.from_json(record["spec"])
             self.roster.reassemble(self.spec, record)
@@ -98,7 +96,8 @@ class Sites(Population):
             details["final"] = Path(str(self.cfg.output)).name
         centres, counts = self._score_everywhere(weights, details)
         total = self._total(counts, "confusion")
-        summary = scores.accuracies({"head": total} if self.spec.head else {})
+        by_head = self.spec.head and "head" in self.cfg.eval.scores
+        summary = scores.accuracies({"head": total} if by_head else {})
         summary |= {"separation": None, "embedding": None}
         if not self.spec.head:
             summary["centres_accuracy"] = scores.accuracy(total)
@@ -230,6 +229,7 @@ class Sites(Population):
         return answers
 
     def _total(self, counts: dict[int, Reply], name: str) -> Tensor:
-        shape = (2, scores.BINS) if name == "histograms" else (len(self.spec.classes),) * 2
+        classes = len(self.spec.classes)
+        shape = (2, scores.BINS) if name == "histograms" else scores.confusion_shape(classes)
         zero = torch.zeros(shape, dtype=torch.int64)
         return sum((each.tensors[name] for each in counts.values()), zero)

@@ -11,7 +11,7 @@ import torch
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data import limits
 from fedquad_flwr.data.dataset import Dataset, Images
-from fedquad_flwr.evaluation.scores import BINS
+from fedquad_flwr.evaluation.scores import BINS, confusion_shape
 from fedquad_flwr.federation.messages import Task
 from fedquad_flwr.federation.sums import BadUpdate
 from fedquad_flwr.federation.worker import Worker
@@ -40,6 +40,7 @@ def _are_classes(value: Any) -> bool:
 _HELLO: dict[str, Callable[[Any], bool]] = {
     "name": _is_name,
     "machine": _is_name,
+    "data": _is_name,
     "device": ("cpu", "cuda").__contains__,
     "precision": ("fp32", "bf16").__contains__,
     "cores": _whole(1, 1 << 20),
@@ -91,7 +92,7 @@ def check_shapes(found: Tensors, expected: Shapes) -> None:
 
 def check_counts(counts: Tensors, classes: int, final: bool) -> None:
     histograms: Shapes = {"histograms": (2, BINS)} if final and classes == 2 else {}
-    check_shapes(counts, {"confusion": (classes, classes)} | histograms)
+    check_shapes(counts, {"confusion": confusion_shape(classes)} | histograms)
     for name, each in counts.items():
         if each.dtype != torch.int64 or each.min() < 0 or each.max() > limits.MAX_IMAGES:
             raise BadUpdate(f"its {name} holds no counts")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedquad_flwr.files import numbered, write_atomically
 from fedquad_flwr.models.network import Network
-from fedquad_flwr.runs.model_file import save_model
+from fedquad_flwr.runs.model_file import model_bytes
 from fedquad_flwr.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,9 @@ class SiteDisk:
         return state
 
     def put_model(self, run: str, name: str, network: Network, centres: Tensor | None) -> None:
+        self.put_model_file(run, name, model_bytes(network, centres, "fp32"))
+
+    def put_model_file(self, run: str, name: str, content: bytes) -> None:
         """A resumed run replaces its own model. Another run of that name gets NAME_2, and so on."""
         from fedquad_flwr.runs.folder import MODEL  # loads YAML, which no other message needs
 
@@ -50,7 +53,7 @@ class SiteDisk:
             folder = next(f for f in numbered(self.output, _plain(name)) if _is_for(run, f))
             folder.mkdir(exist_ok=True)
             write_atomically(folder / RUN_ID, run)
-            save_model(folder / MODEL, network, centres, "fp32")
+            write_atomically(folder / MODEL, content)
         log.info("The final model is in %s", folder)
 
     def _states(self, run: str) -> Path:

@@ -16,12 +16,16 @@ from fedquad_flwr.runs import FORMAT
 
 
 def save_model(path: Path, network: Network, centres: Tensor | None, precision: str) -> None:
+    write_atomically(path, model_bytes(network, centres, precision))
+
+
+def model_bytes(network: Network, centres: Tensor | None, precision: str) -> bytes:
     """`centres` holds each class's mean training embedding, NaN where there is none."""
     tensors = network.state_dict() | ({} if centres is None else {"centres": centres})
     # One key, because safetensors writes several in no fixed order.
     header = {"format": FORMAT, "spec": asdict(network.spec), "precision": precision}
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    write_atomically(path, save(plain, {"fedquad": json.dumps(header)}))
+    return save(plain, {"fedquad": json.dumps(header)})
 
 
 def load_model(path: Path) -> tuple[Network, Tensor | None, str]:
