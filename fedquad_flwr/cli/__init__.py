@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.terminal import log_to, printable
 
 COMMANDS = {
     "train": "train one run, or with -m a sweep",
@@ -31,22 +32,14 @@ def main(argv: list[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
-    show_log()
+    log_to(logging.StreamHandler())
     try:
         return import_module(f"fedquad_flwr.cli.{command}").main(argv[1:]) or 0
     except BrokenPipeError:  # the reader stopped early, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (FedQuadError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-
-
-def show_log() -> None:
-    """Print the package's log lines on standard error, as they are."""
-    log = logging.getLogger("fedquad_flwr")
-    log.handlers = [logging.StreamHandler()]
-    log.setLevel(logging.INFO)
-    log.propagate = False

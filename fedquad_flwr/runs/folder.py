@@ -11,12 +11,13 @@ from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from fedquad_flwr.config.checks import check
 from fedquad_flwr.config.migrate import migrated
 from fedquad_flwr.config.schema import Config, from_dict
-from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.files import numbered, write_atomically
+from fedquad_flwr.errors import CannotResume, FedQuadError
+from fedquad_flwr.files import numbered, remove_partials, write_atomically
 from fedquad_flwr.runs import FORMAT
 
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
@@ -77,6 +78,11 @@ class RunFolder:
         text = json.dumps({"format": FORMAT} | summary, indent=2, ensure_ascii=False)
         write_atomically(self.path / SUMMARY, text + "\n")
 
+    def checkpoint_header(self) -> dict[str, Any]:
+        """Empty where there is no checkpoint."""
+        path = self.path / CHECKPOINT
+        return read_header(path) if path.exists() else {}
+
     def append_round(self, line: dict[str, Any]) -> None:
         with (self.path / METRICS).open("a") as file:
             file.write(json.dumps(line) + "\n")
@@ -85,13 +91,21 @@ class RunFolder:
 
     def keep_rounds(self, rounds: int) -> list[dict[str, Any]]:
         """Cut off what a killed run wrote after its last checkpoint, and return the rest."""
-        for partial in self.path.glob(".*.partial"):
-            partial.unlink()
+        remove_partials(self.path)
         with (self.path / METRICS).open("a+b") as file:
             file.seek(0)
             kept = file.readlines()[:rounds]
             file.truncate(sum(map(len, kept)))
         return [json.loads(line) for line in kept]
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Our part of a safetensors file's metadata. A file that was cut short is refused."""
+    try:
+        with safe_open(path, "np") as file:
+            return dict(json.loads((file.metadata() or {}).get("fedquad", "{}")))
+    except (SafetensorError, OSError, TypeError, ValueError) as error:
+        raise CannotResume(f"{path} is missing or damaged ({error})") from error
 
 
 def new_folder(parent: Path, name: str) -> Path:
