@@ -64,6 +64,7 @@ eval:
   positive_class: null    # of two classes; null: the second by name
   scores: [head, knn, probe]  # those to compute
   calibrate: true         # fit the classifier's confidence on validation images
+  calibration_share: null # held out to calibrate on; null: a tenth of your own images, if need be
 
 runtime:
   nodes: 1                # simulated SuperNodes under `fedquad train`

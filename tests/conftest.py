@@ -30,6 +30,17 @@ def said(caplog, monkeypatch):
     return caplog
 
 
+@pytest.fixture(autouse=True)
+def same_start():
+    """No test's result depends on the seed or the thread count that another left behind."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
 class Run:
     """A run's folder, read as a user would."""
 

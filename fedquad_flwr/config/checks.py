@@ -80,6 +80,7 @@ RULES: dict[str, Rule] = {
     "eval.validation": _BELOW_ONE,
     "eval.patience": _POSITIVE,
     "eval.scores": ("a list of one or more of head, knn, probe", _are_scores),
+    "eval.calibration_share": _number("from 0 to 0.5", lambda x: 0 <= x <= 0.5),
     "runtime.nodes": _between(1, 100_000),
     "runtime.threads": _between(1, 1024),
     "runtime.device": _one_of("auto", "cpu", "cuda"),

@@ -82,6 +82,7 @@ class EvalConfig:
     positive_class: str | None = None
     scores: list[str] = field(default_factory=lambda: ["head", "knn", "probe"])
     calibrate: bool = True
+    calibration_share: float | None = None
 
 
 @dataclass

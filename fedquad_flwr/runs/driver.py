@@ -157,9 +157,8 @@ class _Run:
         return line, shipped
 
     def _note_clients(self, line: dict[str, Any]) -> None:
-        if self.cfg.model.readout != "none":  # only these may be asked for sums at the end
-            notes = self.checkpoint.notes
-            notes["trained"] = sorted({*notes.get("trained", []), *line["clients"]})
+        notes = self.checkpoint.notes
+        notes["trained"] = sorted({*notes.get("trained", []), *line["clients"]})
 
     def _validate(self) -> float:
         state, notes = self.checkpoint.state, self.checkpoint.notes

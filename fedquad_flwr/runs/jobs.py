@@ -18,8 +18,9 @@ _CIRCUMSTANCES = {
     *("output", "resume", "tensorboard", "data.cache", "runtime.nodes", "runtime.ray_address"),
     *("faults.quorum", "faults.round_timeout", "faults.connect_timeout"),
 }
-_FILLED_IN = {"clients", "runtime.threads", "runtime.device", "runtime.precision"}
-_MAY_CHANGE = _CIRCUMSTANCES | (_FILLED_IN - {"clients"}) | {"rounds", "data.path", "data.images"}
+_SETTLED = {"clients", "eval.calibration_share"}
+_FILLED_IN = _SETTLED | {"runtime.threads", "runtime.device", "runtime.precision"}
+_MAY_CHANGE = _CIRCUMSTANCES | (_FILLED_IN - _SETTLED) | {"rounds", "data.path", "data.images"}
 
 
 def place_run(job: Job, outputs: Path) -> Config:
