@@ -3,14 +3,16 @@
 import gc
 import sys
 import threading
+import time
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedquad_flwr.federation.site_settings import for_the_server, read_node_config
 from fedquad_flwr.flower.logs import log_through_flower
+from fedquad_flwr.hardware import keep_to_quota
 
 if TYPE_CHECKING:
     from fedquad_flwr.federation.worker import Worker
@@ -19,6 +21,7 @@ _ONE_WORKER = threading.Lock()
 
 
 def build_client_app() -> ClientApp:
+    keep_to_quota()
     if "flwr.simulation.run_simulation" in sys.modules:  # about to start the runtime
         from fedquad_flwr.flower.engine import install
 
@@ -39,11 +42,19 @@ def serve(message: Message, context: Context) -> Message:
         return _answer(worker, message)
     if not message.content:  # the server only asks whether this node answers again
         return Message(RecordDict(), reply_to=message)
+    if _overdue(message):
+        return Message(Error(0, "its clock says that the task's time is up"), reply_to=message)
     log_through_flower()
     try:
         return _answer(_site_worker(context), message)
     except Exception as error:  # Flower would send its text, paths and all
         return Message(Error(0, for_the_server(error)), reply_to=message)
+
+
+def _overdue(message: Message) -> bool:
+    """A site that was held up skips the tasks that the server no longer waits for."""
+    deadline = message.content.config_records.get("deadline")
+    return deadline is not None and cast(float, deadline["time"]) < time.time()
 
 
 def _answer(worker: "Worker", message: Message) -> Message:

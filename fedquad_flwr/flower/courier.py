@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import count, islice
 from typing import TYPE_CHECKING
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.2  # at a real SuperLink; a simulation says when a reply is there
 SILENCES = 2  # time limits in a row that a site may miss before we stop waiting for it
 PING_SECONDS = 86_400.0
+# Flower discards a reply once its message has expired, even one that came in time and only waits
+# to be fetched behind another site's slow upload. So tasks never expire, and we keep the time.
+TASK_TTL = 1e9
 
 
 class Courier:
@@ -44,12 +47,11 @@ class Courier:
         """A task for no node in particular goes to the simulated nodes in turn."""
         node = task.node or self._simulated_nodes[next(self._turn) % len(self._simulated_nodes)]
         kind = {"train": MessageType.TRAIN, "score": MessageType.EVALUATE}.get(task.kind)
+        content = encode_task(task)
+        if timeout:
+            content["deadline"] = ConfigRecord({"time": time.time() + timeout})
         message = Message(
-            encode_task(task),
-            node,
-            kind or MessageType.QUERY,
-            ttl=timeout or 1e9,
-            group_id=str(task.round),
+            content, node, kind or MessageType.QUERY, ttl=TASK_TTL, group_id=str(task.round)
         )
         task.tensors = {}  # only the message needs them now
         self._open.append((message, task))
@@ -99,7 +101,7 @@ class Courier:
             ids = [message.metadata.message_id for message, _ in self._open]
             message, task = self._open.pop(ids.index(reply.metadata.reply_to_message_id))
             if reply.has_error() and reply.error.code == ErrorCode.MESSAGE_UNAVAILABLE:
-                yield task, self._unanswered(message)  # the SuperLink saw the time run out first
+                yield task, self._unanswered(message)  # its upload was never completed
                 continue
             del self._silences[message.metadata.dst_node_id]
             yield task, _failure(reply) if reply.has_error() else decode_reply(reply.content)
