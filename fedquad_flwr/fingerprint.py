@@ -8,10 +8,12 @@ PACKAGE = Path(__file__).resolve().parent
 
 
 @cache
-def fingerprint(*parts: str) -> str:
-    """A digest of the source of these subpackages."""
-    digest = hashlib.sha256()
-    for part in parts:
-        for path in sorted((PACKAGE / part).rglob("*.py")):
-            digest.update(path.read_text("utf-8").encode())
-    return digest.hexdigest()[:16]
+def fingerprint(*_: str) -> str:
+    """A digest of the name and source of every module in the package."""
+    modules = {
+        path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8")
+        for path in PACKAGE.rglob("*.py")
+        # Editors leave files that are no modules, such as .ipynb_checkpoints/loop-checkpoint.py.
+        if path.stem.isidentifier()
+    }
+    return hashlib.sha256(ascii(sorted(modules.items())).encode()).hexdigest()[:16]
