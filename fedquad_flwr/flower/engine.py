@@ -1,13 +1,14 @@
 """Our adjustments to Flower 1.42's simulation runtime, for `flwr run` and `fedquad train` alike.
 
 Flower's own polls every node each 0.1 s, starts Ray before the app has read its settings, gives
-workers no GPU unless told to, and keeps handing messages to a worker that has died. It has no
-hooks for any of these, so `install` replaces three of its names.
+workers no GPU unless told to, keeps at most 32 messages going, and hands them to a worker that has
+died. It has no hooks for any of these, so `install` replaces two of its names.
 """
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from queue import Empty, Queue
 from typing import Any
 
@@ -17,9 +18,8 @@ from flwr.server.superlink.fleet.vce import vce_api
 from flwr.server.superlink.fleet.vce.backend import raybackend
 
 from fedquad_flwr.errors import Interrupted
-from fedquad_flwr.flower.pool import Needs, Pool, start_ray
-
-_flower_run_api = vce_api.run_api
+from fedquad_flwr.flower.cluster import start_ray
+from fedquad_flwr.flower.pool import Needs, Pool
 
 
 class Engine:
@@ -79,7 +79,6 @@ current = Engine()
 
 def install() -> None:
     vce_api.run_api = _run_api
-    vce_api.add_messages_to_queue = _dispatch
     raybackend.RayBackend = _Backend  # type: ignore[misc, assignment]
 
 
@@ -105,18 +104,33 @@ def _run_api(
             engine.started.set_exception(error)  # the ServerApp reports it
             f_stop.wait()
             return
-        _flower_run_api(
-            app_fn, lambda: backend, nodes_mapping, state_factory, node_info_stores, f_stop, metrics
-        )
+        try:
+            backend.build(app_fn)
+            _start_threads(backend, state_factory.state(), node_info_stores, f_stop, metrics)
+            f_stop.wait()
+        finally:
+            f_stop.set()
+            backend.terminate()
     finally:
         engine.stopped.set()
         current = Engine()
 
 
-def _dispatch(
-    state: Any, queue: Queue[Message], nodes_mapping: Any, f_stop: threading.Event
+def _start_threads(
+    backend: Any, state: Any, node_info_stores: Any, f_stop: threading.Event, metrics: Any
 ) -> None:
-    addressed = current.addressed
+    """One for each message that the workers can take, and two that fetch and store for them."""
+    messages, replies = Queue[Message](), Queue[Message]()
+    carry = partial(vce_api.worker, messages, replies, node_info_stores, backend, f_stop, metrics)
+    fetch = partial(_dispatch, current.addressed, state, messages, f_stop)
+    store = partial(vce_api.put_message_into_state, state, replies, f_stop)
+    for work in (fetch, store, *[carry] * backend.num_workers):
+        threading.Thread(target=work).start()
+
+
+def _dispatch(
+    addressed: Queue[int], state: Any, queue: Queue[Message], f_stop: threading.Event
+) -> None:
     while not f_stop.is_set():
         try:
             node = addressed.get(timeout=0.1)

@@ -2,15 +2,30 @@
 
 import logging
 import os
+import signal
+import sys
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fedquad_flwr.config.schema import Config
 
+log = logging.getLogger(__name__)
 
-def simulate(runs: list[Config]) -> list[str]:
-    """Returns a closing line for each run, which starts with its status."""
-    os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")  # read on import
+STOP_SECONDS = 10  # that a run gets to note its interruption
+
+
+def simulate(
+    runs: list[Config], more: Callable[[list[str]], list[Config]] | None = None
+) -> list[str]:
+    """Returns a closing line for each run, which starts with its status.
+
+    `more` gets the closing lines of a batch of runs, and gives the next batch or an empty one.
+    """
+    # These are read on import.
+    os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # no stack dump on SIGTERM
     from flwr.serverapp import ServerApp
     from flwr.simulation import run_simulation
 
@@ -26,15 +41,39 @@ def simulate(runs: list[Config]) -> list[str]:
     @server.main()
     def main(grid: Any, context: Any) -> None:
         try:
-            lines.extend(conduct(runs, grid, ours))
+            batch = runs
+            while batch:
+                ended = conduct(batch, grid, ours)
+                lines.extend(ended)
+                batch = more(ended) if more and not ours.stopped.is_set() else []
         finally:
             done.set()
 
     try:
-        run_simulation(server, build_client_app(), max(cfg.runtime.nodes for cfg in runs))
-    except KeyboardInterrupt:
+        with _sigterm_exits():
+            run_simulation(server, build_client_app(), max(cfg.runtime.nodes for cfg in runs))
+    except (KeyboardInterrupt, SystemExit) as stop:
         ours.stopped.set()
-        done.wait()
-        logging.getLogger(__name__).info("%s", "\n".join(lines[:1]))
+        code = 128 + (signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT)
+        if not done.wait(STOP_SECONDS):
+            # A thread that decodes or scores can't be stopped. Every write of a run is atomic.
+            log.info("failed: interrupted.")
+            os._exit(code)
+        log.info("%s", "\n".join(lines[:1]))
+        if isinstance(stop, SystemExit):  # while Ray starts, its own handler sets another code
+            stop.code = code
         raise
     return lines
+
+
+@contextmanager
+def _sigterm_exits() -> Iterator[None]:
+    """Schedulers and containers stop a job with SIGTERM. It then unwinds as on Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

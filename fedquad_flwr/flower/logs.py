@@ -3,13 +3,11 @@
 import logging
 
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.terminal import log_to
 
 
 def log_through_flower() -> None:
-    log = logging.getLogger("fedquad_flwr")
-    log.handlers = list(logging.getLogger("flwr").handlers)
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to(*logging.getLogger("flwr").handlers)
 
 
 def close_with(line: str) -> None:

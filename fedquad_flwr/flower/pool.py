@@ -7,7 +7,6 @@ import sys
 import threading
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from flwr.app import Context, Message
@@ -18,6 +17,7 @@ from fedquad_flwr.errors import FedQuadError, Interrupted
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
+GPU_TEST_SECONDS = 60  # a worker that has yet to start by then is taken on trust
 
 
 @dataclass(frozen=True)
@@ -27,32 +27,7 @@ class Needs:
     address: str | None
     gpus: bool  # if there are any
     clients: int  # that may train at once: more workers would idle
-
-
-def start_ray(address: str | None, init_args: dict[str, Any]) -> None:
-    if ray.is_initialized():
-        return
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # Ray's coming default
-    options: dict[str, Any] = {"logging_level": logging.ERROR} | init_args
-    if address:
-        options = {key: value for key, value in options.items() if not key.startswith("num_")}
-        try:
-            ray.init(address, **options)
-        except ConnectionError as error:
-            raise FedQuadError(
-                f"no Ray cluster answers at runtime.ray_address={address}"
-            ) from error
-        return
-    # The API server asks the cloud metadata address where it runs, even with usage reports off.
-    # Neither it nor the autoscaler is of use on one machine, which "local" makes sure this is.
-    with (
-        patch("ray._private.node.Node.start_api_server"),
-        patch("ray._private.node.Node.start_monitor"),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # listen on loopback alone
-        patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
-    ):
-        ray.init("local", include_dashboard=False, **options)
+    threads: int = 1  # the most that one client may train on
 
 
 def place(
@@ -74,23 +49,35 @@ def place(
     return sorted(workers, key=lambda each: -each["num_cpus"])
 
 
+def widened(
+    nodes: list[dict[str, float]], asked: dict[str, float], needs: Needs
+) -> dict[str, float]:
+    """With fewer clients than workers, each worker takes the cores that its client can use."""
+    each = sum(node.get("CPU", 0) for node in nodes) // needs.clients
+    return asked | {"num_cpus": max(asked["num_cpus"], min(each, needs.threads))}
+
+
 class Pool:
     """A worker takes several messages at once, so that its lanes never run dry."""
 
     def __init__(self, needs: Needs, asked: dict[str, float]) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        use_gpus = needs.gpus and any("GPU" in node for node in nodes)
-        if use_gpus and not needs.address:
+        self.depth = 2 * max(1, math.ceil(asked["num_cpus"]))
+        self.on_gpus = needs.gpus and any("GPU" in node for node in nodes)
+        if self.on_gpus and not needs.address:
             import torch
 
-            use_gpus = torch.cuda.is_available()  # this build of PyTorch may lack CUDA
-        self.resources = place(nodes, asked, use_gpus)[: needs.clients]
-        if not self.resources:
+            self.on_gpus = torch.cuda.is_available()  # this build of PyTorch may lack CUDA
+        workers = self._on_gpus(place(nodes, asked, True), needs.clients) if self.on_gpus else []
+        if not workers:
+            self.on_gpus = False
+            places = place(nodes, widened(nodes, asked, needs), False)[: needs.clients]
+            workers = [(each, self._start(each)) for each in places]
+        if not workers:
             raise FedQuadError(f"Ray has no room for a worker with {asked}")
+        self.resources = [resources for resources, _ in workers]
         self.cores = int(sum(each["num_cpus"] for each in self.resources))
-        self.on_gpus = use_gpus
-        self.depth = 2 * max(1, math.ceil(asked["num_cpus"]))
-        self._actors = [self._start(each) for each in self.resources]
+        self._actors = [actor for _, actor in workers]
         self._loads = dict.fromkeys(range(len(self._actors)), 0)
         self._lock = threading.Condition()
 
@@ -121,6 +108,22 @@ class Pool:
                 ray.kill(actor)
             self._lock.wait_for(lambda: not any(self._loads.values()), 10)
 
+    def _on_gpus(self, places: list[dict[str, float]], most: int) -> list[tuple[Any, Any]]:
+        """The resources and actor of up to `most` workers whose GPUs work."""
+        working: list[tuple[Any, Any]] = []
+        faulty: list[Any] = []
+        while batch := places[len(working) + len(faulty) :][: most - len(working)]:
+            actors = [self._start(each) for each in batch]
+            for resources, actor, fault in zip(batch, actors, _gpu_faults(actors), strict=True):
+                if fault:
+                    log.warning("A GPU is left out: %s", fault)
+                    faulty.append(actor)  # it holds its GPU for now, so that the next gets another
+                else:
+                    working.append((resources, actor))
+        for actor in faulty:
+            ray.kill(actor)
+        return working
+
     def _replace(self, slot: int, dead: Any) -> None:
         with self._lock:
             if self.resources and self._actors[slot] is dead:
@@ -139,3 +142,20 @@ class Pool:
 
         options = resources | {"max_concurrency": self.depth}
         return ClientAppActor.options(**options).remote(prepare)  # type: ignore[attr-defined]
+
+
+def _gpu_faults(actors: list[Any]) -> list[str | None]:
+    def test(_: Any) -> str | None:
+        from fedquad_flwr.training.device import gpu_fault
+
+        return gpu_fault()
+
+    def outcome(call: Any) -> str | None:
+        try:
+            return ray.get(call)
+        except ray.exceptions.RayActorError:
+            return "its worker died on trying it"
+
+    calls = [actor.__ray_call__.remote(test) for actor in actors]
+    answered, _ = ray.wait(calls, num_returns=len(calls), timeout=GPU_TEST_SECONDS)
+    return [outcome(call) if call in answered else None for call in calls]

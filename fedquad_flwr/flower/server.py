@@ -1,5 +1,6 @@
 """The ServerApp of `flwr run`: one run, from the override string in its run config."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,13 +13,17 @@ from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.flower.logs import close_with, log_through_flower
 from fedquad_flwr.flower.prompt import prompt_directory
 from fedquad_flwr.flower.session import conduct
+from fedquad_flwr.hardware import keep_to_quota
 from fedquad_flwr.runs.jobs import is_finished, place_run
 
 if TYPE_CHECKING:
     from fedquad_flwr.flower.engine import Engine
 
+log = logging.getLogger(__name__)
+
 
 def build_server_app() -> ServerApp:
+    keep_to_quota()
     app = ServerApp()
     app.main()(_main)
     return app
@@ -56,5 +61,9 @@ def _settle(line: str, grid: Grid, simulated: bool) -> Config:
     # The default data set's shape is no guide to the sites' images.
     chosen = simulated or any(each.startswith("data=") for each in overrides)
     composed = compose(overrides if chosen else ["data=custom", *overrides], relative=True)
+    if composed.runtime.nodes != 1:
+        log.warning("runtime.nodes is not used: under `flwr run`, the federation has the nodes")
+    if composed.runtime.ray_address and not simulated:
+        log.warning("runtime.ray_address is not used: real sites train on their own machines")
     cfg = anchor_paths(composed, folder)
     return place_run(Job(cfg, overrides), (folder or Path.home() / "fedquad") / "outputs")

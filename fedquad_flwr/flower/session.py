@@ -1,6 +1,7 @@
 """The runs of one ServerApp: one alone, or a sweep's on the same workers."""
 
 import logging
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,14 +25,15 @@ MOST_SIDE_BY_SIDE = 8
 
 def conduct(runs: list[Config], grid: Grid, engine: "Engine | None") -> list[str]:
     """Carry out the runs. Returns a closing line for each, which starts with its status."""
-    if engine:
+    if engine and not engine.needs.done():
         from fedquad_flwr.flower.pool import Needs
 
         gpus = any(cfg.runtime.device != "cpu" for cfg in runs)
         # How many sites a user's data has is not known yet.
-        busiest = max(_per_round(cfg) if cfg.clients else cores() for cfg in runs)
+        busiest = max(_per_round(cfg) if cfg.clients else sys.maxsize for cfg in runs)
         at_once = busiest * min(len(runs), MOST_SIDE_BY_SIDE)
-        engine.needs.set_result(Needs(runs[0].runtime.ray_address, gpus, at_once))
+        widest = max(cfg.runtime.threads or min(cores(), MOST_THREADS) for cfg in runs)
+        engine.needs.set_result(Needs(runs[0].runtime.ray_address, gpus, at_once, widest))
     if len(runs) == 1:
         return [_attempt(runs[0], grid, engine, "")]
 

@@ -2,13 +2,12 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import time
 
 import pytest
-
-from fedquad_flwr.flower.pool import place
 
 
 def all_end(offspring, seconds):
@@ -71,14 +70,29 @@ def test_kill_9_of_the_real_command(tmp_path, command, read_run, drive, quick, o
     assert all_end(offspring, 120)  # two of Ray's agents first try to report the death
 
 
-@pytest.mark.parametrize(
-    ("nodes", "asked", "gpus", "workers"),
-    [
-        ([{"CPU": 5}], {"num_cpus": 2}, False, [(2, 0), (2, 0), (1, 0)]),
-        ([{"CPU": 1}, {"CPU": 0}], {"num_cpus": 2}, False, [(1, 0)]),
-        ([{"CPU": 16, "GPU": 2}, {"CPU": 8}], {"num_cpus": 2, "num_gpus": 0}, True, [(2, 1)] * 2),
-        ([{"CPU": 4, "GPU": 1}], {"num_cpus": 2, "num_gpus": 0.25}, True, [(1, 0.25)] * 4),
-    ],
-)
-def test_placement(nodes, asked, gpus, workers):
-    assert [tuple(each.values()) for each in place(nodes, asked, gpus)] == workers
+def test_sigterm_on_one_core_with_long_paths(tmp_path, read_run, quick, offspring):
+    """As a cluster's scheduler runs a job and ends it. One test, since Ray is slow to start."""
+    scratch, home = (tmp_path / f"{name} é,{'x' * 120}" for name in ("scratch", "home"))
+    scratch.mkdir(), home.mkdir()
+    core = min(os.sched_getaffinity(0))
+    process = subprocess.Popen(
+        ["fedquad", "train", *quick, "rounds=5000", "eval.every=0", "output=run"],
+        cwd=home,
+        env=os.environ | {"TMPDIR": str(scratch), "HOME": str(home)},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: os.sched_setaffinity(0, {core}),
+    )
+    log, commands = [], []
+    for line in process.stderr:
+        log.append(line)
+        if line.startswith("round") and not commands:
+            commands = [word for each in offspring() for word in each.cmdline()]
+            process.terminate()
+    assert process.wait(60) == 143, log
+    assert "interrupted" in log[-1] and "can be resumed" in log[-1]
+    assert not re.search("SIGTERM|Traceback|PC: @", "".join(log).replace(str(tmp_path), "")), log
+    assert read_run(home / "run").summary["status"] == "failed" and all_end(offspring, 20)
+    [resources] = (word for word in commands if word.startswith("--static_resource_list"))
+    assert re.search(r"CPU,(\d+)", resources)[1] == "1"
+    assert list(scratch.glob("ray/session_*/logs/raylet.out"))
