@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedquad_flwr.evaluation.probe import fit_probe
 from fedquad_flwr.evaluation.products import linear
-from fedquad_flwr.evaluation.threads import side_by_side
+from fedquad_flwr.evaluation.threads import side_by_side, single_threaded_ops
 
 NEIGHBOURS = 10
 DISTANCES = 2**22  # held at once by each thread
@@ -26,10 +26,12 @@ def headless_labels(
     return found
 
 
-def in_pieces(work: Callable[[Tensor], Tensor], rows: Tensor, columns: int) -> Tensor:
+def in_pieces(
+    work: Callable[[Tensor], Tensor], rows: Tensor, columns: int, doing: str = "classifying"
+) -> Tensor:
     """`work(rows)`, for work that makes `columns` numbers of each row on its way, as logits do."""
     pieces = rows.split(max(DISTANCES // columns, 64))
-    return torch.cat(side_by_side(work, pieces, rows.device))
+    return torch.cat(side_by_side(work, pieces, rows.device, doing))
 
 
 def top_class(logits: Callable[[Tensor], Tensor], queries: Tensor, classes: int) -> Tensor:
@@ -37,6 +39,7 @@ def top_class(logits: Callable[[Tensor], Tensor], queries: Tensor, classes: int)
     return in_pieces(lambda piece: logits(piece).argmax(1), queries, classes)
 
 
+@single_threaded_ops()
 def knn(train: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     """The vote of the nearest training embeddings. A tie goes to the class of the nearest."""
     k = min(NEIGHBOURS, len(train))
@@ -52,7 +55,7 @@ def knn(train: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
         support = (votes[:, :, None] == votes[:, None, :]).sum(2)
         return votes.gather(1, support.argmax(1, keepdim=True))[:, 0]
 
-    return in_pieces(vote, queries, len(points))
+    return in_pieces(vote, queries, len(points), "kNN")
 
 
 def _largest(values: Tensor, k: int) -> Tensor:

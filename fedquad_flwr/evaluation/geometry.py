@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.evaluation.products import linear
-from fedquad_flwr.evaluation.threads import side_by_side
+from fedquad_flwr.evaluation.threads import side_by_side, single_threaded_ops
 from fedquad_flwr.seeds import generator
 
 EXACT_UP_TO = 10_000  # images
@@ -24,6 +24,7 @@ class Geometry:
     effective_rank: float | None
 
 
+@single_threaded_ops()
 def geometry(embeddings: Tensor, labels: Tensor) -> Geometry:
     """Mean Euclidean distances within and between classes, their ratio, and the effective rank."""
     chosen = torch.from_numpy(subsample(len(labels), EXACT_UP_TO)).to(labels.device)
@@ -36,13 +37,14 @@ def geometry(embeddings: Tensor, labels: Tensor) -> Geometry:
     intra = within / pairs_within if pairs_within else None
     inter = (total - within) / pairs_between if pairs_between else None
     ratio = inter / intra if intra and inter is not None else None
-    [rank] = side_by_side(effective_rank, [points], points.device)  # the same bits on any cores
-    return Geometry(intra, inter, ratio, rank)
+    return Geometry(intra, inter, ratio, effective_rank(points))
 
 
 def effective_rank(embeddings: Tensor) -> float | None:
     """exp of the entropy of the centred embeddings' singular values, scaled to sum to 1."""
     centred = embeddings.double() - embeddings.double().mean(0)
+    if len(centred) < centred.shape[1]:  # the smaller Gram matrix has the same eigenvalues
+        centred = centred.T
     singular = torch.linalg.eigvalsh(centred.T @ centred).clamp_min(0).sqrt()
     if not singular.sum() > 0:
         return None

@@ -17,11 +17,13 @@ def minimise(
     precondition_at: Callable[[Tensor], Preconditioner],
     point: Tensor,
     tolerance: float,
+    progress: Callable[[int, float], None],
 ) -> Tensor:
     """Descend a convex `objective`, which gives a value and its gradient.
 
     `precondition_at` approximates the inverse Hessian at a point. The search ends when the next
-    step promises less than `tolerance` times the value.
+    step promises less than `tolerance` times the value. `progress` is told each step's number, and
+    the share of the value that it promises.
     """
     history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=MEMORY)
     value, gradient = objective(point)
@@ -32,6 +34,7 @@ def minimise(
         slope = _dot(step, gradient)
         if not -slope > tolerance * value:
             break
+        progress(count + 1, -slope / value)
         for _ in range(HALVINGS):
             new_value, new_gradient = objective(point + step)
             if new_value <= value + 1e-4 * slope:

@@ -1,7 +1,7 @@
 """The linear probe: scikit-learn's LogisticRegression(C=1) on standardised embeddings.
 
 Embeddings are badly conditioned, and plain L-BFGS needs thousands of steps on them. This one
-starts from linear discriminant analysis and preconditions with the Hessian's Kronecker factors.
+preconditions with the Hessian's Kronecker factors: one for the features and one for the classes.
 """
 
 from collections.abc import Callable
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.heartbeat import Heartbeat
 from fedquad_flwr.evaluation.lbfgs import Preconditioner, minimise
 from fedquad_flwr.evaluation.products import linear
-from fedquad_flwr.evaluation.threads import side_by_side
+from fedquad_flwr.evaluation.threads import single_threaded_ops, summed
 
 TOLERANCE = 1e-6
-CHUNK = 4096
+CHUNK = 4096  # images at once, at the most
+LOGITS = 2**22  # held at once by each thread
+FEW_CLASSES = 256  # past this, nothing of classes times classes is worth its cost
 MOST_WEIGHTS = 2**23  # classes times width; the search keeps about 50 copies of them
 
 
@@ -27,14 +30,20 @@ def check_probe(classes: int, width: int) -> None:
         )
 
 
+@single_threaded_ops()
 def fit_probe(train: Tensor, labels: Tensor, classes: int) -> Callable[[Tensor], Tensor]:
     """The function from embeddings to logits; minus infinity for a class never seen."""
     std, mean = torch.std_mean(train, 0, correction=0)
     std = torch.where(std > 1e-6 * mean.abs(), std, torch.inf)  # a constant says nothing
     present, labels = labels.unique(return_inverse=True)
     problem = _Regression((train - mean) / std, labels, len(present))
-    solution = minimise(problem.loss, problem.preconditioner, problem.start(), TOLERANCE)
-    weights = solution.float()
+    heartbeat = Heartbeat()
+
+    def progress(steps: int, gain: float) -> None:
+        heartbeat.say(f"the probe: step {steps} gains {gain:.0e}, and it ends at {TOLERANCE:.0e}")
+
+    start = problem.start().float()
+    weights = minimise(problem.loss, problem.preconditioner, start, TOLERANCE, progress)
 
     def logits(queries: Tensor) -> Tensor:
         result = queries.new_full((len(queries), classes), -torch.inf)
@@ -50,13 +59,14 @@ class _Regression:
     def __init__(self, points: Tensor, labels: Tensor, classes: int) -> None:
         self.device, self.labels, self.classes = points.device, labels, classes
         # A rotation changes neither term, and makes the features' Gram matrix diagonal.
-        grams = side_by_side(lambda x: linear(x.T, x.T).double(), points.split(CHUNK), self.device)
-        spread, axes = torch.linalg.eigh(torch.stack(grams).sum(0))
+        [gram] = summed(lambda x: [linear(x.T, x.T)], points.split(CHUNK), self.device)
+        spread, axes = torch.linalg.eigh(gram)
         self.axes = axes.T.float().contiguous()
         self.spread = torch.cat([spread.clamp_min(0), spread.new_full((1,), len(points))])
+        rows = min(CHUNK, LOGITS // classes)
         self.chunks = [
             (self.features(x), y)
-            for x, y in zip(points.split(CHUNK), labels.split(CHUNK), strict=True)
+            for x, y in zip(points.split(rows), labels.split(rows), strict=True)
         ]
         # For two classes scikit-learn fits one vector: the difference of these two.
         self.penalty = torch.full_like(self.spread, 2.0 if classes == 2 else 1.0)
@@ -66,7 +76,14 @@ class _Regression:
         return torch.nn.functional.pad(linear(points, self.axes), (0, 1), value=1.0)
 
     def start(self) -> Tensor:
-        """Linear discriminant analysis, with a ridge."""
+        """Linear discriminant analysis, with a ridge.
+
+        Many classes start from their shares alone: with few images of each, the discriminant is
+        far too sure of itself, and takes several times the steps.
+        """
+        if self.classes > FEW_CLASSES:
+            intercepts = self.labels.bincount().log()[:, None]
+            return torch.nn.functional.pad(intercepts - intercepts.mean(), (len(self.axes), 0))
         sums = self.spread.new_zeros(self.classes, len(self.spread))
         for x, y in self.chunks:
             sums.index_add_(0, y, x.double())
@@ -78,28 +95,29 @@ class _Regression:
         return start - start.mean(0)
 
     def loss(self, weights: Tensor) -> tuple[float, Tensor]:
-        single = weights.float()
-
         def part(chunk: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             x, y = chunk
-            log_p = linear(single, x).log_softmax(0)
+            log_p = linear(weights, x).log_softmax(0)
             value = -log_p.gather(0, y[None]).sum(dtype=torch.float64)
             # The floor keeps out subnormal numbers, which slow a CPU down a hundredfold.
             errors = log_p.clamp_min_(-40).exp_().scatter_add_(0, y[None], -x[None, :, -1])
             return value, linear(errors, x.T)
 
-        values, gradients = zip(*side_by_side(part, self.chunks, self.device), strict=True)
-        value = torch.stack(values).sum() + (self.penalty * weights.square()).sum() / 2
-        return float(value), torch.stack(gradients).double().sum(0) + self.penalty * weights
+        value, gradient = summed(part, self.chunks, self.device, "a step of the probe")
+        pull = self.penalty * weights
+        return float(value + (pull * weights).sum() / 2), (gradient + pull).float()
 
     def preconditioner(self, weights: Tensor) -> Preconditioner:
-        single = weights.float()
+        """The classes' factor says which are mistaken for which. Many classes keep its diagonal."""
+        few = self.classes <= FEW_CLASSES
 
-        def part(chunk: tuple[Tensor, Tensor]) -> Tensor:
-            p = linear(single, chunk[0]).log_softmax(0).clamp_min_(-20).exp_()
-            return (torch.diag(p.sum(1)) - linear(p, p)).double()
+        def part(chunk: tuple[Tensor, Tensor]) -> list[Tensor]:
+            p = linear(weights, chunk[0]).log_softmax(0).clamp_min_(-20).exp_()
+            return [torch.diag(p.sum(1)) - linear(p, p) if few else (p * (1 - p)).sum(1)]
 
-        doubt = torch.stack(side_by_side(part, self.chunks, self.device)).sum(0) / len(self.labels)
-        values, axes = torch.linalg.eigh(doubt)
+        doubt = summed(part, self.chunks, self.device)[0] / len(self.labels)
+        values, axes = torch.linalg.eigh(doubt) if few else (doubt, None)
         curvature = values.clamp_min(0)[:, None] * self.spread + self.penalty.clamp_min(1)
-        return lambda gradient: axes @ (axes.T @ gradient / curvature)
+        if axes is None:
+            return lambda gradient: (gradient / curvature).float()
+        return lambda gradient: (axes @ (axes.T @ gradient.double() / curvature)).float()

@@ -28,6 +28,7 @@ from fedquad_flwr.evaluation.scores import (
     confusion,
     log_odds,
 )
+from fedquad_flwr.evaluation.threads import single_threaded_ops
 from fedquad_flwr.models.network import Network
 
 KEPT_EMBEDDINGS = 2000
@@ -75,6 +76,7 @@ class Scores:
 
 
 @torch.no_grad()
+@single_threaded_ops()
 def score(
     network: Network,
     dataset: Dataset,
