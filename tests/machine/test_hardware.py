@@ -1,7 +1,8 @@
-"""Affinity and CPU quotas, from files laid out as the kernel's documentation describes them."""
+"""Cores and memory, from files laid out as the kernel's documentation describes them."""
 
 import os
 
+import psutil
 import pytest
 
 from fedquad_flwr import hardware
@@ -61,3 +62,16 @@ def test_numeric_libraries_are_told_of_a_quota(machine, monkeypatch, quota, give
     monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": given} if given else {})
     hardware.keep_to_quota()
     assert os.environ.get("OMP_NUM_THREADS") == threads
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files", "limit"),
+    [
+        ("0::/a/b\n", {"a/memory.max": 10**8, "a/b/memory.max": "max"}, 10**8),
+        ("4:memory:/job\n", {"memory/job/memory.limit_in_bytes": 10**8}, 10**8),
+        ("4:memory:/\n", {"memory/memory.limit_in_bytes": 2**63 - 4096}, None),
+    ],
+)
+def test_memory_is_the_least_of_the_machines_and_every_limit(machine, memberships, files, limit):
+    machine(memberships, files)
+    assert hardware.memory() == (limit or psutil.virtual_memory().total)
