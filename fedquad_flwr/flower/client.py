@@ -1,6 +1,7 @@
 """The ClientApp: hands each message to this process's worker."""
 
 import gc
+import os
 import sys
 import threading
 import time
@@ -11,7 +12,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedquad_flwr.federation.site_settings import for_the_server, read_node_config
-from fedquad_flwr.flower.logs import log_through_flower
+from fedquad_flwr.flower.logs import log_through_flower, log_through_ray
 from fedquad_flwr.hardware import keep_to_quota
 
 if TYPE_CHECKING:
@@ -23,6 +24,9 @@ _ONE_WORKER = threading.Lock()
 def build_client_app() -> ClientApp:
     keep_to_quota()
     if "flwr.simulation.run_simulation" in sys.modules:  # about to start the runtime
+        # Ray prints its workers' logs. It would colour them, and merge their progress lines.
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+        os.environ.setdefault("RAY_DEDUP_LOGS", "0")
         from fedquad_flwr.flower.engine import install
 
         install()
@@ -80,4 +84,5 @@ def _site_worker(context: Context) -> "Worker":
 def _virtual_worker(cores: int) -> "Worker":
     from fedquad_flwr.federation.worker import Worker
 
+    log_through_ray()
     return Worker(cores)

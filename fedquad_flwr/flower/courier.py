@@ -1,5 +1,6 @@
 """Carries tasks over a Flower grid, and hands back each reply as it comes."""
 
+import logging
 import math
 import time
 from collections import Counter
@@ -12,12 +13,16 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
+from fedquad_flwr.data.dataset import some
 from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.flower.codec import decode_reply, encode_task, printable
 
 if TYPE_CHECKING:
     from fedquad_flwr.flower.engine import Engine
 
+log = logging.getLogger(__name__)
+
+NOTICE_SECONDS = 60.0  # between the lines that say which sites we wait for
 POLL_SECONDS = 0.2  # at a real SuperLink; a simulation says when a reply is there
 SILENCES = 2  # time limits in a row that a site may miss before we stop waiting for it
 PING_SECONDS = 86_400.0
@@ -30,6 +35,7 @@ class Courier:
     def __init__(self, grid: Grid, engine: "Engine | None") -> None:
         self.grid, self.engine = grid, engine
         self._open: list[tuple[Message, Task]] = []
+        self._names: dict[int, str] = {}
         self._turn = count()
         self._silences = Counter[int]()
         self._pings: dict[str, int] = {}  # by message, the hanging node that has yet to answer
@@ -41,7 +47,8 @@ class Courier:
         for reply in self.grid.pull_messages(list(self._pings)) if self._pings else []:
             self._pings.pop(reply.metadata.reply_to_message_id, None)
         hanging = set(self._pings.values())
-        return {n.node_id: n.name for n in self.grid.get_nodes() if n.node_id not in hanging}
+        self._names = {each.node_id: each.name for each in self.grid.get_nodes()}
+        return {node: name for node, name in self._names.items() if node not in hanging}
 
     def address(self, task: Task, timeout: float | None) -> Message:
         """A task for no node in particular goes to the simulated nodes in turn."""
@@ -60,14 +67,16 @@ class Courier:
     def deliver(self, messages: Iterable[Message], timeout: float | None) -> Iterator[Message]:
         """Replies until all are in or the time is up. A simulation keeps only as many messages
         in flight as its workers can use, so memory doesn't grow with the round."""
-        deadline = time.monotonic() + (timeout or math.inf)
-        waiting, pending = iter(messages), set[str]()
+        began = noticed = time.monotonic()
+        deadline = began + (timeout or math.inf)
+        waiting, pending = iter(messages), dict[str, int]()  # by message, the node
         late = False
         while not late:  # one last look when the time is up: a slow upload may have held us
             late = time.monotonic() >= deadline
             room = self.engine.capacity() - len(pending) if self.engine else None
             for message in islice(waiting, 0 if late else room):
-                pending.update(filter(None, self.grid.push_messages([message])))
+                ids = filter(None, self.grid.push_messages([message]))
+                pending |= dict.fromkeys(ids, message.metadata.dst_node_id)
             if not pending:
                 return
             seen = self.engine.replies if self.engine else 0
@@ -75,14 +84,18 @@ class Courier:
             for reply in replies:
                 # An error reply may come from the SuperLink, so the sender says nothing.
                 if reply.metadata.reply_to_message_id in pending:
-                    pending.remove(reply.metadata.reply_to_message_id)
+                    del pending[reply.metadata.reply_to_message_id]
                     yield reply
             if replies or late:
                 continue
             if self.engine:
                 self.engine.wait_for_reply(seen)
-            else:
-                time.sleep(POLL_SECONDS)
+                continue
+            time.sleep(POLL_SECONDS)
+            if time.monotonic() > noticed + NOTICE_SECONDS:
+                noticed = time.monotonic()
+                names = sorted(self._names.get(node) or f"node {node}" for node in pending.values())
+                log.info("waiting for %s, for %.0f s so far", some(names), noticed - began)
 
     def exchange(
         self, tasks: Iterable[Task], timeout: float | None

@@ -29,8 +29,10 @@ def simulate(
     from flwr.serverapp import ServerApp
     from flwr.simulation import run_simulation
 
-    from fedquad_flwr.flower import engine
     from fedquad_flwr.flower.client import build_client_app
+
+    client = build_client_app()  # it prepares for Ray, which the next line imports
+    from fedquad_flwr.flower import engine
     from fedquad_flwr.flower.session import conduct
 
     logging.getLogger("flwr").setLevel(logging.CRITICAL)
@@ -51,7 +53,7 @@ def simulate(
 
     try:
         with _sigterm_exits():
-            run_simulation(server, build_client_app(), max(cfg.runtime.nodes for cfg in runs))
+            run_simulation(server, client, max(cfg.runtime.nodes for cfg in runs))
     except (KeyboardInterrupt, SystemExit) as stop:
         ours.stopped.set()
         code = 128 + (signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT)

@@ -1,4 +1,4 @@
-"""Our log lines in Flower's stream."""
+"""Our log lines in Flower's stream, or in Ray's."""
 
 import logging
 
@@ -8,6 +8,14 @@ from fedquad_flwr.terminal import log_to
 
 def log_through_flower() -> None:
     log_to(*logging.getLogger("flwr").handlers)
+
+
+def log_through_ray() -> None:
+    """Ray passes a worker's standard error on to the server's."""
+    from fedquad_flwr.training import device
+
+    log_to(logging.StreamHandler())
+    logging.getLogger(device.__name__).setLevel(logging.ERROR)  # the server has said why, once
 
 
 def close_with(line: str) -> None:

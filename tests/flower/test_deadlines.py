@@ -51,7 +51,7 @@ def ask(monkeypatch):
     for name in ("_task_id", "_run_id", "_node_id"):
         monkeypatch.setattr(TaskIdentity, name, 1)
 
-    def run(sites):
+    def run(sites, timeout=TIMEOUT):
         grid, cfg = SlowGrid(sites), compose([])
         clock = SimpleNamespace(
             monotonic=lambda: grid.now, time=lambda: grid.start + grid.now, sleep=grid.sleep
@@ -59,7 +59,7 @@ def ask(monkeypatch):
         monkeypatch.setattr(courier, "time", clock)
         monkeypatch.setattr(client, "time", clock, raising=False)
         tasks = [Task("train", cfg, node=node) for node in sites]
-        answers = courier.Courier(grid, None).exchange(tasks, TIMEOUT)
+        answers = courier.Courier(grid, None).exchange(tasks, timeout)
         return grid, {task.node: reply.error for task, reply in answers}
 
     return run
@@ -77,3 +77,9 @@ def test_a_site_that_wakes_late_skips_the_task(ask):
     grid.sleep(1)
     answer = client.serve(grid.sent["11"], SimpleNamespace(node_config={}))
     assert "time is up" in answer.error.reason
+
+
+def test_a_long_wait_says_each_minute_whom_it_is_for(ask, said):
+    ask({11: (5, 0), 12: (150, 0)}, timeout=3600)
+    assert len(said.messages) == 2
+    assert all("node 12" in line and "node 11" not in line for line in said.messages)
