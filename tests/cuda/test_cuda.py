@@ -145,4 +145,4 @@ class Agreement(unittest.TestCase):
     def test_the_benchmark_rehearses_on_the_cpu(self):
         words = [sys.executable, "-m", "benchmarks.cuda", "--rehearse"]
         printed = subprocess.check_output(words, cwd=Path(__file__).parents[2], text=True)
-        self.assertIn("10-client run", printed)
+        self.assertEqual(printed.count("times as fast"), 4)
