@@ -18,6 +18,7 @@ from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import geometry, subsample
 from fedquad_flwr.federation.messages import Reply, Task
+from fedquad_flwr.federation.pace import Pace
 from fedquad_flwr.federation.statistics import release, survey
 from fedquad_flwr.federation.sums import BadUpdate
 from fedquad_flwr.federation.tally import Outcome, Tally
@@ -98,11 +99,13 @@ class Worker:
     def _attend_all(self, task: Task, work: Work) -> Reply:
         runtime, order, tally = task.cfg.runtime, self._order(task), Tally(task, self.explain)
         started, seconds = time.perf_counter(), []
+        sizes = {each: len(self.images_of(task, order.dataset, each)) for each in task.clients}
+        pace = Pace(task, sizes)
 
         def attend(client: int, lane: Lane) -> Iterator[None]:
             began = time.perf_counter()
             try:
-                outcome = yield from work(order, client, lane)
+                outcome = yield from pace.watch(client, work(order, client, lane))
             except Exception as error:
                 tally.refuse(client, error)
             else:
@@ -110,12 +113,13 @@ class Worker:
                 tally.add(client, outcome)
 
         if runtime.device == "cuda":
-            sizes = {each: len(self.images_of(task, order.dataset, each)) for each in task.clients}
             self._streams(self.replicas(task)).serve(attend, sizes, task.cfg)
             reply, seconds = tally.reply(), [time.perf_counter() - started]  # they ran all at once
         else:
             each = runtime.threads or 1
-            pool = threads(max(1, self.cores // each), each)
+            # The server allows fewer lanes than there are cores where more wouldn't fit in memory.
+            lanes = min(max(1, self.cores // each), task.details.get("lanes", self.cores))
+            pool = threads(lanes, each)
             self.replicas(task).on_threads(attend, task.clients, pool)
             reply = tally.reply()
         reply.details["seconds"] = sum(seconds)

@@ -1,11 +1,12 @@
 """Terms that keep a client's model from drifting away from the global one."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
 
+from fedquad_flwr.config.rules import POSITIVE
 from fedquad_flwr.methods.term import Step, Term, Visit
 from fedquad_flwr.objectives.losses import model_contrast
 from fedquad_flwr.tensors import Tensors, nest, under
@@ -31,7 +32,7 @@ class ModelContrast(Term):
     there is no contrast.
     """
 
-    temperature: float
+    temperature: Annotated[float, POSITIVE]
     first_visit: Literal["untrained", "none"] = "untrained"
     replayable = True
 

@@ -35,6 +35,11 @@ class Batch(NamedTuple):
         return cls(labels[0], *rest, moves.unflatten(0, (2, passes)).transpose(0, 1))  # type: ignore[call-arg]
 
 
+def passes_per_step(cfg: Config, partners: int) -> int:
+    """The `offline` sampler gives each of an anchor's partners a pass through the network."""
+    return 1 + partners * (cfg.method["sampler"] == "offline")
+
+
 class Plan:
     """`partners` is how many the terms want beside each anchor."""
 
@@ -48,7 +53,7 @@ class Plan:
     ) -> None:
         self.local, self.store, self.index, self.partners = cfg.local, store, index, partners
         self.labels, self.rng = store.labels[index], rng
-        self.passes = 1 + partners * (cfg.method["sampler"] == "offline")
+        self.passes = passes_per_step(cfg, partners)
         self.full_quadruplets = 0  # anchors so far that have all three partners
 
     def __iter__(self) -> Iterator[Tensor]:
