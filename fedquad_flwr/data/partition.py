@@ -1,6 +1,6 @@
 """Which client holds which training image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -8,6 +8,14 @@ import numpy as np
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data import partition_rules as rules
+from fedquad_flwr.data.calibration_images import (
+    SITE_MIN_CLASS_COUNT,
+    TENTH,
+    Holder,
+    choose_share,
+    share_is_open,
+    size_of,
+)
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.holdout import hold_out
 from fedquad_flwr.data.partition_file import HELD_OUT, load_split
@@ -27,6 +35,7 @@ class Split:
     client_count: int
     dataset: Dataset
     by_site: bool = False  # the clients are dataset.sites, in that order
+    calibration_share: float | None = None  # `eval.calibration_share`, once it is settled
 
     @cached_property
     def clients(self) -> list[np.ndarray]:
@@ -35,6 +44,7 @@ class Split:
 
     @cached_property
     def validation(self) -> np.ndarray:
+        """The held-out images. Without `eval.validation` they serve calibration alone."""
         return np.flatnonzero(self.owners == HELD_OUT)
 
     @cached_property
@@ -53,8 +63,37 @@ class Split:
         np.add.at(counts, (self.owners[self.train], self.dataset.train.labels[self.train]), 1)
         return counts
 
+    def holders(self, least: int) -> list[Holder]:
+        """Each site, under the threshold that it would have if it were real; or else one pool."""
+        dataset = self.dataset
+        if not self.by_site:
+            return [Holder.of_all(dataset, least)]
+        sites = (dataset.train.sites, dataset.val.sites if dataset.val else np.empty(0))
+        train, val = (rules.positions(np.asarray(each), self.client_count) for each in sites)
+        least = max(least, SITE_MIN_CLASS_COUNT)
+        return [Holder(dataset, *rows, least) for rows in zip(train, val, strict=True)]
+
 
 def split_clients(cfg: Config, dataset: Dataset) -> Split:
+    """The clients' images, and those that are held out for validation or calibration."""
+    split, share = _shared_out(cfg, dataset), cfg.eval.calibration_share
+    # A saved split keeps its owners: `fedquad partition` has made this choice already.
+    is_open = share_is_open(cfg) and cfg.partition.name != "saved"
+    if not is_open and (not share or not cfg.eval.calibrate or len(split.validation)):
+        return replace(split, calibration_share=share)
+    holders = split.holders(cfg.privacy.min_class_count)
+    spare = np.concatenate([holder.spare(share or TENTH, cfg.seed) for holder in holders])
+    if is_open:
+        held_out = split.owners == HELD_OUT
+        reserved = sum(size_of(holder.reserved(held_out)) for holder in holders)
+        share = choose_share(cfg, split.sizes, reserved, len(spare))
+    owners = split.owners.copy()
+    if share:
+        owners[spare] = HELD_OUT
+    return replace(split, owners=owners, calibration_share=share)
+
+
+def _shared_out(cfg: Config, dataset: Dataset) -> Split:
     """Hold out the validation images, then share the rest among the clients."""
     name = cfg.partition.name
     if name == "saved":

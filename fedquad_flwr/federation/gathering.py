@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.federation.population import Population
-from fedquad_flwr.federation.selection import share_of
 from fedquad_flwr.federation.sums import BadUpdate, WeightedSum
+from fedquad_flwr.participation import share_of
 from fedquad_flwr.tensors import Tensors, size_in_bytes, under
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from fedquad_flwr.tensors import Tensors
 
 @dataclass
 class Task:
-    kind: str  # hello, train or survey; at a real site also centres, score or store
+    kind: str  # hello, train or survey; at a real site also centres, calibrate, score, store
     cfg: Config
     spec: ModelSpec | None = None
     round: int = 0

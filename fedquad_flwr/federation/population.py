@@ -1,6 +1,8 @@
 """The clients of a run, as the server sees them: virtual ones, or real sites."""
 
+import logging
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +10,10 @@ import numpy as np
 from torch import Tensor
 
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.calibration_images import FEWEST
 from fedquad_flwr.data.dataset import normalisation, some
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.calibration import fit_temperature
 from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.models.backbones import pretrained_normalisation
@@ -17,6 +21,8 @@ from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.tensors import Tensors
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -43,8 +49,17 @@ class Population(ABC):
         """The task with what its clients need to find their images; None if they are away."""
 
     @abstractmethod
-    def evaluate(self, weights: Tensors, final: bool, previous: Tensor | None) -> Evaluation:
-        """On the test images. `previous` is the last evaluation's `test_centres`."""
+    def evaluate(
+        self, weights: Tensors, final: bool, previous: Tensor | None, unseen: Sequence[int] = ()
+    ) -> Evaluation:
+        """On the test images. `previous` is the last evaluation's `test_centres`.
+
+        The `final` model is calibrated first. `unseen` lists the clients that never trained it.
+        """
+
+    @abstractmethod
+    def reserved_images(self) -> int:
+        """How many validation or held-out images there are to calibrate on."""
 
     @abstractmethod
     def validate(self, weights: Tensors) -> float:
@@ -83,19 +98,63 @@ class Population(ABC):
         """The untrained network's scores."""
         return None
 
+    def calibrate(
+        self, unseen: Sequence[int], measure: Callable[[Sequence[int] | None], Tensors]
+    ) -> dict[str, Any]:
+        """The `calibration` entry of summary.json, from one call of `measure` at the most.
+
+        That gives the total `confidence_sums` of some clients' training images, or for None of
+        the reserved images.
+        """
+        uncalibrated = {"temperature": None, "source": None, "images": 0}
+        if not self.cfg.eval.calibrate:
+            return uncalibrated
+        if self.reserved_images() >= FEWEST:
+            held_out = not self.cfg.eval.validation and self.holds_out_images()
+            source, sums = "held-out images" if held_out else "validation images", measure(None)
+        else:
+            source, sums = "clients that never trained", measure(unseen)
+        temperature, images = fit_temperature(sums), int(sums["images"])
+        if temperature is None:
+            log.info(
+                "the model is uncalibrated: that takes %d images that it wasn't trained on, and "
+                "there are %d (a new run holds some out with eval.calibration_share=0.1)",
+                FEWEST, images,
+            )  # fmt: skip
+            return uncalibrated
+        log.info("calibrated on %s (%s images): temperature %g", source, f"{images:,}", temperature)
+        return {"temperature": temperature, "source": source, "images": images}
+
+    def holds_out_images(self) -> bool:
+        return bool(self.cfg.eval.calibration_share)
+
     def initial_replica(self, spec: ModelSpec, device: str = "cpu", bf16: bool = False) -> Replica:
         return Replica(initial_network(spec, self.cfg.seed), device, bf16)
 
 
 def model_spec(
-    cfg: Config, classes: tuple[str, ...], size: int, channels: int, moments: np.ndarray
+    cfg: Config,
+    classes: tuple[str, ...],
+    size: int,
+    channels: int,
+    moments: np.ndarray,
+    range_: tuple[float, ...] | None,
 ) -> ModelSpec:
     if len(classes) < 2:
         raise FedQuadError(f"training needs two classes or more, and the data has {some(classes)}")
     model, head = cfg.model, any(term.needs_head for term in build_terms(cfg.method))
     mean, std = pretrained_normalisation(model.backbone, channels) or normalisation(moments)
     return ModelSpec(
-        model.backbone, model.embedding, head, model.frozen, classes, size, channels, mean, std
+        model.backbone,
+        model.embedding,
+        head,
+        model.frozen,
+        classes,
+        size,
+        channels,
+        mean,
+        std,
+        range=range_,
     )
 
 

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.calibration_images import choose_share, share_is_open
 from fedquad_flwr.data.dataset import canonical, sorted_names
 from fedquad_flwr.data.limits import MAX_CLASSES, check_count
+from fedquad_flwr.data.pixel_range import Range, agreed_range
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.messages import Link, Task
-from fedquad_flwr.federation.selection import share_of
 from fedquad_flwr.federation.sums import BadUpdate
 from fedquad_flwr.federation.vetting import check_hello
 from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.participation import share_of
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,8 @@ class Site:
     min_class_count: int
     node: int | None = None
     data: str | None = None  # a digest of its images and labels
+    validation_images: int = 0  # held out of its training images
+    reserved_images: int = 0  # for validation or held out, that it can calibrate on
 
 
 class Roster:
@@ -55,8 +59,8 @@ class Roster:
         self.left_out: dict[str, str] = {}  # those who could not join, and why
         self._ask_again: dict[int, float] = {}
 
-    def assemble(self) -> tuple[tuple[str, ...], int, int, np.ndarray]:
-        """Wait for the sites. Returns their classes, image size, channels and pixel moments."""
+    def assemble(self) -> tuple[tuple[str, ...], int, int, np.ndarray, Range | None]:
+        """Wait for the sites. Returns their classes, image size, channels, moments and range."""
         wanted = self.cfg.clients or FEWEST_SITES
         nodes = link_nodes(self.link, wanted, self.cfg.faults.connect_timeout)
         found, asked = list[Hello](), dict[int, str]()
@@ -66,8 +70,15 @@ class Roster:
             nodes = {node: name for node, name in self.link.nodes().items() if node not in asked}
         self._require(wanted, found)
         size, channels = (max(each[key] for each in found) for key in ("size", "channels"))
-        self.cfg = replace(self.cfg, data=replace(self.cfg.data, size=size, channels=channels))
-        others = [e["node"] for e in found if (e["size"], e["channels"]) != (size, channels)]
+        agreed = list(agreed_range(each["range"] for each in found))
+        data = replace(self.cfg.data, size=size, channels=channels, range=agreed or None)
+        self.cfg = replace(self.cfg, data=data)
+        others = [
+            each["node"]
+            for each in found
+            if (each["size"], each["channels"]) != (size, channels)
+            or each["range"] not in ([], agreed)
+        ]
         found = [each for each in found if each["node"] not in others]
         found += self._greet({node: asked[node] for node in others})
         self._require(wanted, found)
@@ -76,11 +87,14 @@ class Roster:
         for each in found:
             if by_name.setdefault(each["name"], each) is not each:
                 raise FedQuadError(f"two sites are named {each['name']!r}: give each its own name")
-        self.sites = [_site(by_name[name]) for name in sorted_names(by_name)]
+        found = [by_name[name] for name in sorted_names(by_name)]
+        self.sites = list(map(_site, found))
+        if share_is_open(replace(self.cfg, data=replace(data, name="custom"))):
+            self._settle_calibration([each["spare_images"] for each in found])
         classes = sorted_names(name for each in found for name in each["classes"])
         check_count(len(classes), MAX_CLASSES, "classes")
         moments = np.array([each["moments"] for each in found], object).sum(0)  # cannot overflow
-        return classes, size, channels, moments
+        return classes, size, channels, moments, None if data.rules == 1 else tuple(agreed)
 
     def reassemble(self, spec: ModelSpec, record: dict[str, Any]) -> None:
         """To resume, a quorum of the sites will do."""
@@ -117,6 +131,17 @@ class Roster:
     def record(self) -> dict[str, Any]:
         assert self.spec
         return {"run": self.run, "spec": asdict(self.spec), "sites": list(map(asdict, self.sites))}
+
+    def _settle_calibration(self, spare: list[int]) -> None:
+        """Choose whether the sites hold out a tenth, which would be `spare` images at each."""
+        sizes = np.array([site.train_images for site in self.sites])
+        reserved = sum(site.reserved_images for site in self.sites)
+        share = choose_share(self.cfg, sizes, reserved, sum(spare))
+        self.cfg = replace(self.cfg, eval=replace(self.cfg.eval, calibration_share=share))
+        for site, images in zip(self.sites, spare, strict=True) if share else ():
+            site.train_images -= images
+            site.validation_images += images
+            site.reserved_images += images
 
     def _seat(self, site: Site) -> None:
         names = [each.name for each in self.sites]

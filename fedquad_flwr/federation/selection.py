@@ -1,33 +1,23 @@
 """Which clients train in a round, and how the work is shared out."""
 
 import heapq
-import math
-from fractions import Fraction
 
 import numpy as np
 
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.participation import clients_per_round, select
 from fedquad_flwr.seeds import generator
 
+__all__ = [
+    "MOST_THREADS",
+    "attending",
+    "balanced_groups",
+    "clients_per_round",
+    "select",
+    "threads_per_client",
+]
+
 MOST_THREADS = 8  # one small network gains little from more
-
-
-def share_of(fraction: float, count: int) -> Fraction:
-    """Exactly, by the decimal that the user wrote: 0.07 of 100 is 7."""
-    return Fraction(repr(fraction)) * count
-
-
-def clients_per_round(participation: float, clients: int) -> int:
-    """The nearest whole number, and at least one."""
-    return max(1, math.floor(share_of(participation, clients) + Fraction(1, 2)))
-
-
-def select(cfg: Config, sizes: np.ndarray, round_: int) -> list[int]:
-    """A uniform draw, without replacement, from the clients that have images."""
-    eligible = np.flatnonzero(sizes)
-    count = min(clients_per_round(cfg.participation, len(sizes)), len(eligible))
-    drawn = generator(cfg.seed, "selection", round_).choice(eligible, count, replace=False)
-    return sorted(drawn.tolist())
 
 
 def attending(cfg: Config, sizes: np.ndarray, round_: int) -> tuple[list[int], list[int]]:

@@ -2,9 +2,10 @@
 
 import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from fedquad_flwr.federation.coordinator import ClientStates, Coordinator, ServerState
@@ -34,7 +35,7 @@ class Server:
     population: Population
     link: Link
     state: ServerState
-    client_states: ClientStates = field(default_factory=dict)
+    client_states: ClientStates = field(default_factory=dict[int, Tensors])
     notes: dict[str, Any] = field(default_factory=dict)  # plain values
     kept: Tensors = field(default_factory=dict)  # such as the best round's weights
 
@@ -75,19 +76,28 @@ class Server:
     def final_model(self) -> FinalModel:
         """From the best round under early stopping, else the last. Real sites get their copy."""
         population, cfg, traffic = self.population, self.population.cfg, dict[str, int]()
-        chosen, trained = (
-            under("best", self.kept) or self.state.weights,
-            self.notes.get("trained", []),
-        )
+        chosen = under("best", self.kept) or self.state.weights
+        trained = self.notes.get("trained", [])
         is_solved = cfg.model.readout != "none" and bool(trained)
         with solved(population, self.link, chosen, trained, traffic) as weights:
             # A solved classifier has an embedding of its own, in which nothing has moved.
             previous = None if is_solved else self.kept.get("centres")
-            evaluation = population.evaluate(weights, True, previous)
+            evaluation = population.evaluate(weights, True, previous, self._unseen())
             if cfg.eval.validation and is_solved:
                 evaluation.summary["validation"] = population.validate(weights)
             population.replica.load(weights)
-            return FinalModel(copy.deepcopy(population.replica.network), evaluation, traffic)
+            network = copy.deepcopy(population.replica.network)
+        temperature = evaluation.summary["calibration"]["temperature"]
+        network.spec = replace(network.spec, temperature=temperature)
+        return FinalModel(network, evaluation, traffic)
+
+    def _unseen(self) -> list[int]:
+        """The clients that never trained. A checkpoint of format 1 may not know them."""
+        if self.state.round and "trained" not in self.notes:
+            return []
+        return np.setdiff1d(
+            np.flatnonzero(self.population.sizes), self.notes.get("trained", [])
+        ).tolist()
 
     def _is_scored(self, round_: int) -> bool:
         cfg = self.population.cfg

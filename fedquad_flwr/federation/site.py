@@ -6,9 +6,9 @@ All that a site sends is built here or in `Worker`. docs/privacy.md lists it.
 import copy
 import logging
 import socket
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from hashlib import sha256
 from typing import Any, Protocol
 
@@ -16,17 +16,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedquad_flwr.config.schema import DataConfig
+from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
+from fedquad_flwr.data.calibration_images import (
+    SITE_MIN_CLASS_COUNT,
+    TENTH,
+    Holder,
+    share_is_open,
+    size_of,
+)
 from fedquad_flwr.data.dataset import Dataset, Images, some, sorted_names
 from fedquad_flwr.data.holdout import hold_out
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation import scores
-from fedquad_flwr.evaluation.classifiers import centre_logits, top_class
+from fedquad_flwr.evaluation import calibration, scores
+from fedquad_flwr.evaluation.classifiers import top_class
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.federation.site_settings import Refusal, SiteSettings, for_the_server
-from fedquad_flwr.federation.statistics import SITE_MIN_CLASS_COUNT, release
+from fedquad_flwr.federation.statistics import release
 from fedquad_flwr.federation.sums import BadUpdate
 from fedquad_flwr.federation.tally import Outcome
 from fedquad_flwr.federation.worker import Job, Order, Worker, site_stream
@@ -34,6 +41,7 @@ from fedquad_flwr.hardware import cores
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors, moved, nest, under
+from fedquad_flwr.training.device import cuda_fault
 from fedquad_flwr.training.lanes import Lane
 
 log = logging.getLogger(__name__)
@@ -59,21 +67,24 @@ class SiteWorker(Worker):
         super().__init__(cores())
         self.settings, self.disk = settings, disk
         self._id = _digest(f"{socket.gethostname()}{settings.data_path}")
-        self._loaded: dict[tuple[Any, ...], Dataset] = {}
+        self._loaded: dict[str, Dataset] = {}
         self._lost_state = False
 
     def handle(self, task: Task) -> Reply:
         threads = self.settings.threads or task.cfg.runtime.threads
         cfg = replace(task.cfg, runtime=replace(task.cfg.runtime, threads=threads))
+        cfg.data = replace(cfg.data, name="custom")  # a site's images are never published ones
         details = task.details | {"geometry": False}
         return super().handle(replace(task, cfg=cfg, details=details, clients=task.clients[:1]))
 
     def on_hello(self, task: Task) -> Reply:
-        if task.cfg.runtime.device == "cuda" and not torch.cuda.is_available():
-            raise Refusal("runtime.device=cuda, but it has no GPU")
+        if task.cfg.runtime.device == "cuda" and cuda_fault():
+            raise Refusal("runtime.device=cuda, but it has no working GPU")
         dataset, reply = self._own(task), super().on_hello(task)
         _, size, _, channels = dataset.train.pixels.shape
         del reply.details["code"]  # Flower brings the server's own
+        holder, held_out = self._holder(task, dataset), self._held_out(task, dataset)
+        spare = holder.spare(TENTH, task.cfg.seed) if share_is_open(task.cfg) else ()
         reply.details |= {
             "name": self.settings.name or f"site-{self._id}",
             "machine": _digest(socket.gethostname()),
@@ -81,9 +92,13 @@ class SiteWorker(Worker):
             "classes": dataset.classes,
             "size": size,
             "channels": channels,
+            "range": list(dataset.range or ()),
             "moments": dataset.moments.tolist(),
             "train_images": len(self.images_of(task, dataset, 0)),
             "test_images": len(dataset.test),
+            "validation_images": int(held_out.sum()),
+            "reserved_images": size_of(holder.reserved(held_out)),
+            "spare_images": len(spare),
             "min_class_count": self.min_class_count(task),
         }
         return reply
@@ -100,23 +115,41 @@ class SiteWorker(Worker):
         rows = {"centres": self._embed(task, dataset.train, index)[1]}
         return Reply(tensors=release(rows, labels, classes, self.min_class_count(task)))
 
+    def on_calibrate(self, task: Task) -> Reply:
+        """Sums over its reserved images or, if it never trained, over its training images."""
+        dataset, centres = self.dataset(task), task.tensors.get("centres")
+        holder = self._holder(task, dataset)
+        if task.details["reserved"]:
+            selection = holder.reserved(self._held_out(task, dataset))
+        else:
+            selection = holder.releasable([(dataset.train, self.images_of(task, dataset, 0))])
+        with self._network(task) as network:
+            return Reply(tensors=calibration.confidence_sums(network, centres, selection))
+
     def on_score(self, task: Task) -> Reply:
         """Counts on the held-out images. The final model is also stored here."""
         dataset, centres = self.dataset(task), task.tensors.get("centres")
         images, index = dataset.test, np.arange(len(dataset.test))
         if task.details.get("validation"):
-            images, index = dataset.train, np.flatnonzero(_held_out(task, dataset))
+            images, index = dataset.train, np.flatnonzero(self._held_out(task, dataset))
         network, embeddings = self._embed(task, images, index)
-        classify = network.head or partial(centre_logits, centres=task.tensors["centres"])
+        classify = calibration.classifier(network, centres)
         labels, classes = torch.tensor(images.labels[index]), len(dataset.classes)
         counts = {
             "confusion": scores.confusion(labels, top_class(classify, embeddings, classes), classes)
         }
         if "final" not in task.details:
             return Reply(tensors=counts)
+        temperature = task.details["temperature"]
+        network.spec = replace(network.spec, temperature=temperature)
+        released = self._holder(task, dataset).releasable([(images, index)])
+        rows = released[0][1] if released else index[:0]
+        counts |= calibration.gap_sums(
+            network, centres, temperature, embeddings[rows], labels[rows]
+        )
         if classes == 2:
             positive = int(task.details["positive"])
-            odds = scores.log_odds(classify(embeddings).detach(), positive)
+            odds = scores.log_odds(classify(embeddings).detach() / (temperature or 1), positive)
             found = scores.score_histograms(odds, labels == positive)
             # With few images of a class, a histogram of scores would show single images.
             enough = found.sum(1, keepdim=True) >= self.min_class_count(task)
@@ -137,7 +170,7 @@ class SiteWorker(Worker):
         return dataset.relabelled(task.spec.classes)
 
     def images_of(self, task: Task, dataset: Dataset, client: int) -> np.ndarray:
-        index = np.flatnonzero(~_held_out(task, dataset))
+        index = np.flatnonzero(~self._held_out(task, dataset))
         if len(index) < self.min_class_count(task):
             raise Refusal(f"it has fewer than {self.min_class_count(task)} training images")
         return index
@@ -170,26 +203,64 @@ class SiteWorker(Worker):
         return Outcome(update, state, images)
 
     def _own(self, task: Task) -> Dataset:
-        """Of the server's data settings, only the shape and the held-out share count here."""
-        shape = task.spec or task.cfg.data
-        wanted = (shape.size, shape.channels, task.cfg.data.test_fraction)
-        if wanted not in self._loaded:
+        """The server says how the images are read, but never where they are."""
+        asked, shape = task.cfg.data, task.spec or task.cfg.data
+        cfg = DataConfig(
+            "custom", str(self.settings.data_path), shape.size, shape.channels, asked.test_fraction,
+            columns=ColumnsConfig(**asdict(asked.columns) | self.settings.columns),
+            images=self.settings.images,
+            range=list(shape.range) if shape.range else None,
+            rules=asked.rules,
+        )  # fmt: skip
+        if repr(cfg) not in self._loaded:
             try:
-                cfg = DataConfig("custom", str(self.settings.data_path), *wanted)
-                self._loaded[wanted] = load_dataset(cfg)
+                dataset = load_dataset(cfg)
             except (FedQuadError, OSError) as error:
                 log.error("%s", error)
                 raise Refusal("its data cannot be read; the site's log says why") from error
-        return self._loaded[wanted]
+            self._check(task, dataset)
+            self._loaded[repr(cfg)] = dataset
+        return self._loaded[repr(cfg)]
 
-    def _embed(self, task: Task, images: Images, index: np.ndarray) -> tuple[Network, Tensor]:
-        """In fp32, as `fedquad predict` does. The network comes back on the CPU."""
+    def _check(self, task: Task, dataset: Dataset) -> None:
+        if task.spec and dataset.range and not task.spec.range:
+            raise Refusal("its images aren't 8-bit, as those of all sites before round 1 were")
+        if task.cfg.data.columns.label and "label" not in self.settings.columns:
+            # Class names are sent, so a server could ask for a column of patients' names.
+            sizes = np.bincount(dataset.train.labels, minlength=len(dataset.classes))
+            if np.median(sizes) < self.min_class_count(task):
+                raise Refusal(
+                    "most values in data.columns.label are too rare to be sent as classes: "
+                    "its operator can allow that with label-column in --node-config"
+                )
+
+    def _holder(self, task: Task, dataset: Dataset) -> Holder:
+        return Holder.of_all(dataset, self.min_class_count(task))
+
+    def _held_out(self, task: Task, dataset: Dataset) -> np.ndarray:
+        """The mask of the images for validation, or else for calibration, as in a simulation."""
+        settings, rng = task.cfg.eval, generator(task.cfg.seed, "validation")
+        mask = hold_out(dataset.train.labels, dataset.train.groups, settings.validation, rng)
+        if settings.calibrate and settings.calibration_share and not settings.validation:
+            mask[self._holder(task, dataset).spare(settings.calibration_share, task.cfg.seed)] = (
+                True
+            )
+        return mask
+
+    @contextmanager
+    def _network(self, task: Task) -> Iterator[Network]:
+        """With the task's weights, and in fp32, as `fedquad predict` computes."""
         cfg = replace(task.cfg, runtime=replace(task.cfg.runtime, precision="fp32"))
         torch.set_num_threads(cfg.runtime.threads or 1)
         with self.replicas(replace(task, cfg=cfg)).borrow() as replica:
             replica.load(under("weights", task.tensors))
-            embeddings = embed(replica.network, images.pixels, index).cpu()
-            return copy.deepcopy(replica.network).cpu(), embeddings
+            yield replica.network
+
+    def _embed(self, task: Task, images: Images, index: np.ndarray) -> tuple[Network, Tensor]:
+        """The embeddings and a copy of the network, both on the CPU."""
+        with self._network(task) as network:
+            embeddings = embed(network, images.pixels, index).cpu()
+            return copy.deepcopy(network).cpu(), embeddings
 
 
 def _store(task: Task, put: Callable[..., None], *model: Any) -> dict[str, bool]:
@@ -199,12 +270,6 @@ def _store(task: Task, put: Callable[..., None], *model: Any) -> dict[str, bool]
         log.error("The final model cannot be stored: %s", error)
         return {"stored": False}
     return {"stored": True}
-
-
-def _held_out(task: Task, dataset: Dataset) -> np.ndarray:
-    """The validation images, as a simulation draws them."""
-    rng = generator(task.cfg.seed, "validation")
-    return hold_out(dataset.train.labels, dataset.train.groups, task.cfg.eval.validation, rng)
 
 
 def _digest(text: str, digits: int = 8) -> str:

@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from fedquad_flwr.config.schema import ColumnsConfig
 from fedquad_flwr.errors import FedQuadError
 
-KEYS = {"data-path": str, "output": str, "site-name": str, "threads": int, "min-class-count": int}
+COLUMNS = {f"{each.name}-column": each.name for each in fields(ColumnsConfig)}
+KEYS: dict[str, type] = {"threads": int, "min-class-count": int}
+KEYS |= dict.fromkeys(["data-path", "images-path", "output", "site-name", *COLUMNS], str)
 
 
 class Refusal(FedQuadError):
@@ -23,6 +26,8 @@ class SiteSettings:
     name: str | None = None
     threads: int | None = None
     min_class_count: int = 0
+    images: str | None = None  # as `data.images`
+    columns: dict[str, str] = field(default_factory=dict)  # those of `data.columns` that it names
 
 
 def read_node_config(config: Mapping[str, Any]) -> SiteSettings:
@@ -36,12 +41,15 @@ def read_node_config(config: Mapping[str, Any]) -> SiteSettings:
             raise Refusal(f"{key} in its --node-config must be {kind}")
     if "data-path" not in config:
         raise Refusal("its SuperNode needs --node-config \"data-path='DIR'\"")
+    images = config.get("images-path")
     return SiteSettings(
         Path(config["data-path"]).expanduser().absolute(),
         Path(config.get("output", "outputs")).expanduser().absolute(),
         config.get("site-name"),
         config.get("threads"),
         config.get("min-class-count", 0),
+        str(Path(images).expanduser().absolute()) if images else None,
+        {column: config[key] for key, column in COLUMNS.items() if key in config},
     )
 
 

@@ -1,8 +1,9 @@
 """Real sites, as the server sees them. It holds no images, and gets counts."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,19 @@ from torch import Tensor
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation import scores
+from fedquad_flwr.evaluation import calibration, scores
 from fedquad_flwr.federation.messages import Link, Reply, Task
 from fedquad_flwr.federation.population import Evaluation, Population, model_spec, positive_class
 from fedquad_flwr.federation.roster import Roster
 from fedquad_flwr.federation.selection import MOST_THREADS, threads_per_client
 from fedquad_flwr.federation.statistics import class_means, release
 from fedquad_flwr.federation.sums import BadUpdate, WeightedSum
-from fedquad_flwr.federation.vetting import Rehearsal, check_counts, check_shapes
+from fedquad_flwr.federation.vetting import (
+    Rehearsal,
+    check_confidence_sums,
+    check_counts,
+    check_shapes,
+)
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.tensors import Tensors, nest, under
 
@@ -43,7 +49,9 @@ class Sites(Population):
             self.roster.spec = self.spec
         shape = {"size": self.spec.size, "channels": self.spec.channels}
         data = replace(cfg.data, name="custom", path=None, **shape)  # type: ignore[arg-type]
-        self.cfg = replace(cfg, data=data, clients=cfg.clients or len(self.roster.sites))
+        self.cfg = replace(
+            cfg, data=data, eval=self.roster.cfg.eval, clients=cfg.clients or len(self.roster.sites)
+        )
         self._positive = positive_class(cfg, self.spec.classes)
         self.replica = self.initial_replica(self.spec)
         self._rehearsal = Rehearsal(cfg, self.spec)
@@ -90,17 +98,28 @@ class Sites(Population):
         if reply.details.get("lost_state"):
             log.warning("%s has lost its client state, and began it anew", self.name(client))
 
-    def evaluate(self, weights: Tensors, final: bool, previous: Tensor | None) -> Evaluation:
+    def evaluate(
+        self, weights: Tensors, final: bool, previous: Tensor | None, unseen: Sequence[int] = ()
+    ) -> Evaluation:
+        model = self._classifier(weights)
         details: dict[str, Any] = {"positive": self._positive}
         if final:
+            found = self.calibrate(unseen, partial(self._confidence_sums, model))
+            details["temperature"] = found["temperature"]
             details["final"] = Path(str(self.cfg.output)).name
-        centres, counts = self._score_everywhere(weights, details)
+        counts = self._score_everywhere(model, details)
         total = self._total(counts, "confusion")
         by_head = self.spec.head and "head" in self.cfg.eval.scores
         summary = scores.accuracies({"head": total} if by_head else {})
         summary |= {"separation": None, "embedding": None}
         if not self.spec.head:
             summary["centres_accuracy"] = scores.accuracy(total)
+        if final:
+            gaps = {name: self._total(counts, name) for name in ("images", "gaps")}
+            summary |= {
+                "calibration": found,
+                "calibration_error": calibration.calibration_error(gaps),
+            }
         if final and len(self.spec.classes) == 2:
             area = scores.auroc_from_histograms(self._total(counts, "histograms"))
             summary["binary"] = scores.binary_scores(total, area, self._positive, self.spec.classes)
@@ -119,10 +138,13 @@ class Sites(Population):
             if final and not row["has_model"]:
                 log.warning("site %r lacks the final model: resume the run to send it again", name)
         analysis = {f"confusion_{'head' if self.spec.head else 'centres'}": total.numpy()}
-        return Evaluation(summary, analysis, train_centres=centres)
+        return Evaluation(summary, analysis, train_centres=model.get("centres"))
+
+    def reserved_images(self) -> int:
+        return sum(site.reserved_images for site in self.roster.sites)
 
     def validate(self, weights: Tensors) -> float:
-        _, counts = self._score_everywhere(weights, {"validation": True})
+        counts = self._score_everywhere(self._classifier(weights), {"validation": True})
         return scores.accuracy(self._total(counts, "confusion")) or 0.0
 
     def score_alone(self, client: int, weights: Tensors) -> dict[str, float | None]:
@@ -131,7 +153,8 @@ class Sites(Population):
         if not self.spec.head:
             tensors["centres"] = self._centres(tensors, [client])
         counts = self._score(tensors, [client], {})
-        return {"own": scores.accuracy(self._total(counts, "confusion")), "all": None}
+        own = scores.accuracy(counts[client].tensors["confusion"]) if counts else None
+        return {"own": own, "all": None}
 
     def describe(self) -> dict[str, Any]:
         sites = self.roster.sites
@@ -154,32 +177,57 @@ class Sites(Population):
     def _count(self) -> None:
         self.sizes = np.array([site.train_images for site in self.roster.sites])
 
-    def _score_everywhere(
-        self, weights: Tensors, details: dict[str, Any]
-    ) -> tuple[Tensor | None, dict[int, Reply]]:
-        """A model without a head first needs the class centres."""
+    def _classifier(self, weights: Tensors) -> Tensors:
+        """What a site needs to classify: the weights, and without a head the class centres."""
         self.refresh()
-        tensors, everyone = nest("weights", weights), list(range(len(self.sizes)))
+        model = nest("weights", weights)
         if not self.spec.head:
-            tensors["centres"] = self._centres(tensors, everyone)
-            self._check_centres(tensors["centres"])
-        counts = self._score(tensors, everyone, details)
+            model["centres"] = self._centres(model, list(range(len(self.sizes))))
+            self._check_centres(model["centres"])
+        return model
+
+    def _score_everywhere(self, model: Tensors, details: dict[str, Any]) -> dict[int, Reply]:
+        everyone = list(range(len(self.sizes)))
+        counts = self._score(model, everyone, details)
         if len(counts) < self.roster.quorum:
             raise FedQuadError(
                 f"{len(counts)} of {len(everyone)} sites scored the model, and the quorum is "
                 f"{self.roster.quorum}"
             )
-        return tensors.get("centres"), counts
+        return counts
 
     def _score(
         self, tensors: Tensors, clients: list[int], details: dict[str, Any]
     ) -> dict[int, Reply]:
         def take(client: int, counts: Tensors) -> None:
-            check_counts(counts, len(self.spec.classes), "final" in details)
+            site = self.roster.sites[client]
+            images = site.validation_images if details.get("validation") else site.test_images
+            check_counts(counts, len(self.spec.classes), "final" in details, images)
 
         if "centres" in tensors and tensors["centres"].isnan().all():
             return {}
         return self._ask("score", clients, details, tensors, take)
+
+    def _confidence_sums(self, model: Tensors, clients: Sequence[int] | None) -> Tensors:
+        """Of these sites' training images, or for None of all sites' reserved images."""
+        sites, details = self.roster.sites, {"reserved": clients is None}
+        if clients is None:
+            # A few validation images may only now be enough to release, beside held-out ones.
+            most = {
+                n: s.reserved_images + s.min_class_count
+                for n, s in enumerate(sites)
+                if s.reserved_images
+            }
+        else:
+            most = {client: sites[client].train_images for client in clients}
+
+        def take(client: int, sums: Tensors) -> None:
+            check_confidence_sums(sums, most[client])
+
+        replies = self._ask("calibrate", list(most), details, model, take).values()
+        return calibration.total(
+            [each.tensors for each in replies], calibration.no_confidence_sums()
+        )
 
     def _centres(self, weights: Tensors, clients: list[int]) -> Tensor:
         """A row of NaN for a class that nobody released."""
@@ -229,7 +277,4 @@ class Sites(Population):
         return answers
 
     def _total(self, counts: dict[int, Reply], name: str) -> Tensor:
-        classes = len(self.spec.classes)
-        shape = (2, scores.BINS) if name == "histograms" else scores.confusion_shape(classes)
-        zero = torch.zeros(shape, dtype=torch.int64)
-        return sum((each.tensors[name] for each in counts.values()), zero)
+        return sum((each.tensors[name] for each in counts.values()), torch.tensor(0))

@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data import limits
 from fedquad_flwr.data.dataset import Dataset, Images
+from fedquad_flwr.data.pixel_range import check_range
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.calibration import ERROR_BINS, ONE, no_confidence_sums
 from fedquad_flwr.evaluation.scores import BINS, confusion_shape
 from fedquad_flwr.federation.messages import Task
 from fedquad_flwr.federation.sums import BadUpdate
@@ -37,6 +41,14 @@ def _are_classes(value: Any) -> bool:
     return listed and all(map(_is_name, value))
 
 
+def _is_range(value: Any) -> bool:
+    try:
+        check_range(value)
+    except (FedQuadError, TypeError):
+        return False
+    return isinstance(value, list)
+
+
 _HELLO: dict[str, Callable[[Any], bool]] = {
     "name": _is_name,
     "machine": _is_name,
@@ -47,6 +59,10 @@ _HELLO: dict[str, Callable[[Any], bool]] = {
     "classes": _are_classes,
     "size": _whole(limits.MIN_SIZE, limits.MAX_SIZE),
     "channels": _whole(1, limits.MAX_CHANNELS),
+    "range": _is_range,
+    "validation_images": _whole(0, limits.MAX_IMAGES),
+    "reserved_images": _whole(0, limits.MAX_IMAGES),
+    "spare_images": _whole(0, limits.MAX_IMAGES),
     "train_images": _whole(1, limits.MAX_IMAGES),
     "test_images": _whole(0, limits.MAX_IMAGES),
     "min_class_count": _whole(1, limits.MAX_IMAGES),
@@ -61,6 +77,7 @@ def check_hello(details: dict[str, Any], size: int | None, channels: int | None)
         for key, fits in {
             "size": size in (None, details["size"]),
             "channels": channels in (None, details["channels"]),
+            "spare_images": details["spare_images"] < details["train_images"],
             "moments": _are_moments(details.get("moments"), details["channels"]),
         }.items()
         if not fits
@@ -90,12 +107,33 @@ def check_shapes(found: Tensors, expected: Shapes) -> None:
         raise BadUpdate("it sent a tensor that nobody asked for")
 
 
-def check_counts(counts: Tensors, classes: int, final: bool) -> None:
-    histograms: Shapes = {"histograms": (2, BINS)} if final and classes == 2 else {}
-    check_shapes(counts, {"confusion": confusion_shape(classes)} | histograms)
-    for name, each in counts.items():
-        if each.dtype != torch.int64 or each.min() < 0 or each.max() > limits.MAX_IMAGES:
-            raise BadUpdate(f"its {name} holds no counts")
+def check_counts(counts: Tensors, classes: int, final: bool, images: int) -> None:
+    """A reply to `score`, from a site that has at most this many `images` to score on."""
+    shapes: Shapes = {"confusion": confusion_shape(classes)}
+    if final:
+        shapes |= {"images": (), "gaps": (ERROR_BINS,)}
+        shapes |= {"histograms": (2, BINS)} if classes == 2 else {}
+    check_shapes(counts, shapes)
+    for name in shapes.keys() - {"gaps"}:
+        _check_within(name, counts[name], 0, limits.MAX_IMAGES)
+        if counts[name].sum() > images:
+            raise BadUpdate("it counts more images than it joined with: restart its SuperNode")
+    if final:
+        most = ONE * int(counts["images"])
+        _check_within("gaps", counts["gaps"], -most, most)
+
+
+def check_confidence_sums(sums: Tensors, images: int) -> None:
+    """A reply to `calibrate`, from a site that has at most this many `images` for it."""
+    check_shapes(sums, {name: tuple(each.shape) for name, each in no_confidence_sums().items()})
+    _check_within("images", sums["images"], 0, images)
+    _check_within("right", sums["right"], 0, int(sums["images"]))
+    _check_within("confidences", sums["confidences"], 0, ONE * int(sums["images"]))
+
+
+def _check_within(name: str, counts: Tensor, low: int, high: int) -> None:
+    if counts.dtype != torch.int64 or counts.min() < low or counts.max() > high:
+        raise BadUpdate(f"its {name} holds no counts, or too large ones")
 
 
 class Rehearsal(Worker):

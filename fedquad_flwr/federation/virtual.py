@@ -4,9 +4,10 @@ import copy
 import hashlib
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,17 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.calibration_images import Selection, size_of
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.partition import Split
+from fedquad_flwr.data.partition_file import HELD_OUT
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation import calibration
 from fedquad_flwr.evaluation.probe import check_probe
 from fedquad_flwr.evaluation.score import Scores, score
 from fedquad_flwr.federation.messages import Link, Task
 from fedquad_flwr.federation.population import Evaluation, Population, model_spec, positive_class
 from fedquad_flwr.federation.selection import balanced_groups, threads_per_client
-from fedquad_flwr.federation.worker import TRAINING_CODE
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.hardware import cores
@@ -38,12 +41,16 @@ class VirtualClients(Population):
         self.dataset: Dataset = split.dataset
         self.sizes, self.timeout = split.sizes, cfg.faults.round_timeout
         _, size, _, channels = self.dataset.train.pixels.shape
-        self.spec = model_spec(cfg, self.dataset.classes, size, channels, self.dataset.moments)
+        dataset = self.dataset
+        self.spec = model_spec(cfg, dataset.classes, size, channels, dataset.moments, dataset.range)
         self._positive = positive_class(cfg, self.spec.classes)
         if "probe" in cfg.eval.scores:
             check_probe(len(self.spec.classes), cfg.model.embedding)
         if not len(self.dataset.test):
-            raise FedQuadError("the data has no test images: raise data.test_fraction")
+            raise FedQuadError(
+                "the data has no test images (copies of training images don't count): add some, "
+                "or raise data.test_fraction"
+            )
         owners = hashlib.sha256(split.owners.tobytes()).hexdigest()
         self._record = {"data": self.dataset.folder.name, "split": owners}
         if record not in (None, self._record):
@@ -54,6 +61,7 @@ class VirtualClients(Population):
         self.replica = self.initial_replica(self.spec, device, bf16)
         self._messages = 1
         self.cfg.clients = len(self.sizes)
+        self.cfg.eval.calibration_share = split.calibration_share
         self.cfg.runtime.threads = cfg.runtime.threads or threads_per_client(
             cfg, self.sizes, cores()
         )
@@ -66,7 +74,7 @@ class VirtualClients(Population):
         for reply in replies:
             if reply.error:
                 raise FedQuadError(reply.error)
-            if reply.details["code"] != fingerprint(*TRAINING_CODE):
+            if reply.details["code"] != fingerprint():
                 raise FedQuadError("a worker runs other FedQuad code than the server does")
         runtime.device = min(reply.details["device"] for reply in replies)
         runtime.precision = max(reply.details["precision"] for reply in replies)
@@ -86,12 +94,22 @@ class VirtualClients(Population):
             task.tensors[f"index/{client}"] = torch.tensor(self.split.clients[client])
         return task
 
-    def evaluate(self, weights: Tensors, final: bool, previous: Tensor | None) -> Evaluation:
+    def evaluate(
+        self, weights: Tensors, final: bool, previous: Tensor | None, unseen: Sequence[int] = ()
+    ) -> Evaluation:
         full = final or self.cfg.eval.full
         scores = self._score(weights, self.split.train, full, self.cfg.eval.scores)
         summary = scores.summary(previous)
         if not self.spec.head:
             summary["centres_accuracy"] = _shipped_accuracy(scores)
+        if final:
+            network, centres = self.replica.network, scores.train_centres
+            summary["calibration"] = self.calibrate(unseen, partial(self._confidence_sums, centres))
+            temperature = summary["calibration"]["temperature"]
+            gaps = calibration.gap_sums(
+                network, centres, temperature, scores.embeddings, scores.labels
+            )
+            summary["calibration_error"] = calibration.calibration_error(gaps)
         if self.split.by_site:
             summary["sites"] = {
                 name: {
@@ -103,6 +121,12 @@ class VirtualClients(Population):
             }
         analysis = scores.analysis() | {"split": self.split.counts}
         return Evaluation(summary, analysis, scores.test_centres, scores.train_centres)
+
+    def reserved_images(self) -> int:
+        return sum(map(size_of, self._calibration_images(None)))
+
+    def holds_out_images(self) -> bool:
+        return len(self.split.validation) > 0  # a saved split may, whatever the settings say
 
     def validate(self, weights: Tensors) -> float:
         held_out: Any = {"test": self.dataset.train, "test_index": self.split.validation}
@@ -116,7 +140,7 @@ class VirtualClients(Population):
     def untrained(self) -> dict[str, Any]:
         """It is the same for every method, so it is kept in the cache."""
         spec, device, bf16 = replace(self.spec, head=True), self.replica.device, self._bf16
-        code, asked = fingerprint("models", "evaluation"), sorted(self.cfg.eval.scores)
+        code, asked = fingerprint(), sorted(self.cfg.eval.scores)
         key = hashlib.sha256(repr((spec, self.cfg.seed, device, bf16, code, asked)).encode())
         key.update(self.split.train.tobytes())
         path = self.dataset.folder / f"untrained-{key.hexdigest()[:32]}.json"
@@ -166,6 +190,24 @@ class VirtualClients(Population):
         return score(
             network, self.dataset, train, full=full, scores=scores, positive=self._positive, **on
         )
+
+    def _confidence_sums(self, centres: Tensor | None, clients: Sequence[int] | None) -> Tensors:
+        network, selections = self.replica.network, self._calibration_images(clients)
+        parts = [calibration.confidence_sums(network, centres, each) for each in selections]
+        return calibration.total(parts, calibration.no_confidence_sums())
+
+    def _calibration_images(self, clients: Sequence[int] | None) -> list[Selection]:
+        """The releasable training images of these clients, or for None the reserved ones."""
+        split, train, least = self.split, self.dataset.train, self.cfg.privacy.min_class_count
+        holders = split.holders(least)
+        if clients is None:
+            held_out = split.owners == HELD_OUT
+            return [holder.reserved(held_out) for holder in holders]
+        if split.by_site:
+            return [holders[each].releasable([(train, split.clients[each])]) for each in clients]
+        # There may be a million virtual clients, so their images are taken together.
+        rows = np.flatnonzero(np.isin(split.owners, clients))
+        return [[(train, rows[split.counts[split.owners[rows], train.labels[rows]] >= least])]]
 
     def _tested_at(self, site: int) -> Tensor:
         return torch.as_tensor(np.asarray(self.dataset.test.sites) == site).expand(

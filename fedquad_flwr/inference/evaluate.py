@@ -17,6 +17,7 @@ from fedquad_flwr.data.sources import own_source
 from fedquad_flwr.data.splits import numbered
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import scores
+from fedquad_flwr.evaluation.calibration import calibration_error, gap_sums
 from fedquad_flwr.evaluation.classifiers import headless_labels, top_class
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import geometry
@@ -105,6 +106,9 @@ def _scores(model: Model, tested: _Tested, positive: str | None) -> dict[str, An
     shape = geometry(tested.embeddings, labels.to(tested.embeddings.device))
     result = {"classes": classes, "test_images": len(labels), **scores.accuracies(matrices)}
     result |= {"separation": shape.separation, "embedding": asdict(shape)}
+    network, temperature = model.network, model.network.spec.temperature
+    gaps = gap_sums(network, model.centres, temperature, tested.embeddings, labels)
+    result["calibration_error"] = calibration_error(gaps)
     if own == "centres":
         result["centres_accuracy"] = scores.accuracy(matrices[own])
     if len(classes) == 2:

@@ -32,6 +32,7 @@ class _Classifier(nn.Module):
             assert self.centres is not None
             squares = (embedding[:, None] - self.centres).square().sum(2)
             logits = -squares.masked_fill(self.centres[:, 0].isnan(), torch.inf)
+        logits = logits / (self.network.spec.temperature or 1.0)
         return logits.argmax(1), logits.softmax(1), embedding
 
 

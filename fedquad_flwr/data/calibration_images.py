@@ -1,0 +1,81 @@
+"""Which images calibrate a model. A simulation and a real site choose them with this code."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.dataset import Dataset, Images
+from fedquad_flwr.data.holdout import hold_out
+from fedquad_flwr.participation import leaves_out
+from fedquad_flwr.seeds import generator
+
+FEWEST = 20  # images; on fewer, the accuracy that the confidence should match is a guess
+PLENTY = 1000  # on this many it is known to about 1.5 points
+TENTH = 0.1
+SITE_MIN_CLASS_COUNT = 5  # at a real site, whatever the server asks
+
+Selection = list[tuple[Images, np.ndarray]]  # splits, each with the rows that are chosen of it
+
+
+class Holder(NamedTuple):
+    """Whoever holds images under one small-class threshold: a site, or all virtual clients."""
+
+    dataset: Dataset
+    rows: np.ndarray  # its rows of dataset.train, held out or not
+    val_rows: np.ndarray  # and of dataset.val
+    least: int  # the threshold
+
+    @classmethod
+    def of_all(cls, dataset: Dataset, least: int) -> "Holder":
+        return cls(dataset, np.arange(len(dataset.train)), np.arange(len(dataset.val or ())), least)
+
+    def reserved(self, held_out: np.ndarray) -> Selection:
+        """Its releasable validation images: those given, and those in the mask `held_out`."""
+        given = [(self.dataset.val, self.val_rows)] if self.dataset.val else []
+        return self.releasable([*given, (self.dataset.train, self.rows[held_out[self.rows]])])
+
+    def releasable(self, selection: Selection) -> Selection:
+        """Less the images of its small classes; and nothing, if fewer than the threshold remain."""
+        large = self._class_sizes(self.rows) >= self.least
+        kept = [(images, rows[large[images.labels[rows]]]) for images, rows in selection]
+        return kept if size_of(kept) >= self.least else []
+
+    def spare(self, share: float, seed: int) -> np.ndarray:
+        """The rows to hold out for calibration: about `share` of each class that can spare it.
+
+        A class can't if it would fall under the threshold, or if one image or group is more than
+        twice the share. Images too few to be released aren't held out in vain.
+        """
+        train, rng = self.dataset.train, generator(seed, "calibration")
+        groups = self.rows if train.groups is None else train.groups[self.rows]
+        labels = train.labels[self.rows]
+        held = hold_out(labels, groups, share, rng)
+        before, taken = self._class_sizes(self.rows), self._class_sizes(self.rows[held])
+        needed = (before - taken < self.least) | (taken > 2 * share * before)
+        held &= ~np.isin(groups, groups[held & needed[labels]])
+        return self.rows[held] if held.sum() >= self.least else self.rows[:0]
+
+    def _class_sizes(self, rows: np.ndarray) -> np.ndarray:
+        return np.bincount(self.dataset.train.labels[rows], minlength=len(self.dataset.classes))
+
+
+def size_of(selection: Selection) -> int:
+    return sum(len(rows) for _, rows in selection)
+
+
+def share_is_open(cfg: Config) -> bool:
+    """Whether the run has yet to choose what it holds out. Published data gives up no images."""
+    unset = cfg.eval.calibration_share is None and not cfg.eval.validation
+    return unset and cfg.eval.calibrate and cfg.data.name == "custom"
+
+
+def choose_share(cfg: Config, sizes: np.ndarray, reserved: int, spare: int) -> float:
+    """A tenth, unless other images will do or the tenth would be too few.
+
+    `sizes` holds each client's images, `reserved` counts the validation images, and `spare`
+    those that a tenth would be.
+    """
+    if reserved >= FEWEST or spare < FEWEST or leaves_out(cfg, sizes, min(spare, PLENTY)):
+        return 0.0
+    return TENTH
