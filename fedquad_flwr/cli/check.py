@@ -4,11 +4,13 @@ import argparse
 from dataclasses import replace
 
 from fedquad_flwr.cli.model_command import standard_output
+from fedquad_flwr.terminal import printable
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="fedquad check", description=__doc__)
-    parser.add_argument("path", metavar="PATH", help="class folders, a CSV manifest or an .npz")
+    kinds = "class folders, a manifest (CSV, workbook, JSON Lines or list), its folder, or an .npz"
+    parser.add_argument("path", metavar="PATH", help=kinds)
     parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="such as data.size=96")
     args = parser.parse_args(argv)
     from fedquad_flwr.config.compose import compose
@@ -21,4 +23,4 @@ def main(argv: list[str]) -> None:
     dataset = load_dataset(replace(cfg.data, path=args.path))
     least = max(cfg.privacy.min_class_count, SITE_MIN_CLASS_COUNT)
     with standard_output() as out:
-        print("\n".join(describe(dataset, least)), file=out)
+        print(printable("\n".join(describe(dataset, least))), file=out)

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.terminal import printable
 
 PAGE = "split.html"
 
@@ -30,7 +31,12 @@ def main(argv: list[str]) -> None:
 
     from fedquad_flwr.data.load import load_dataset
     from fedquad_flwr.data.partition import split_clients
-    from fedquad_flwr.data.partition_file import SPLIT_FILE, SavedSplit, save_split
+    from fedquad_flwr.data.partition_file import (
+        SPLIT_FILE,
+        SavedSplit,
+        save_split,
+        with_saved_rules,
+    )
     from fedquad_flwr.files import write_atomically
     from fedquad_flwr.report.split_page import heat_table, split_html, split_table
     from fedquad_flwr.report.table import as_text
@@ -38,19 +44,24 @@ def main(argv: list[str]) -> None:
 
     if cfg.output and any(Path(cfg.output, name).exists() for name in (SPLIT_FILE, PAGE)):
         raise FedQuadError(f"output={cfg.output} already holds a split: choose another folder")
+    cfg = with_saved_rules(cfg)
     dataset = load_dataset(cfg.data)
     split = split_clients(cfg, dataset)
     sites = dataset.sites if split.by_site else ()
-    print(as_text(split_table(split.counts)), as_text(heat_table(split.counts, sites)), sep="\n")
+    for table in (split_table(split.counts), heat_table(split.counts, sites)):
+        print(printable(as_text(table)))
 
     folder = Path(cfg.output or new_folder(Path("outputs").resolve(), "split"))
     folder.mkdir(parents=True, exist_ok=True)
-    saved = SavedSplit(split.owners, split.client_count, cfg.eval.validation, split.by_site)
+    saved = SavedSplit(
+        split.owners, split.client_count, cfg.eval.validation, split.by_site, cfg.data.rules
+    )
     save_split(folder / SPLIT_FILE, saved, dataset)
     title = " ".join(overrides) or "The default settings"
     write_atomically(folder / PAGE, split_html(title, split.counts, dataset.classes, sites))
-    print(f"The heat map and the sizes: {folder / PAGE}\nTo train on this split:")
-    print(" ", shlex.join(["fedquad", "train", *_overrides_for(folder / SPLIT_FILE, overrides)]))
+    print(printable(f"The heat map and the sizes: {folder / PAGE}\nTo train on this split:"))
+    command = ["fedquad", "train", *_overrides_for(folder / SPLIT_FILE, overrides)]
+    print(" ", printable(shlex.join(command)))
 
 
 def _overrides_for(path: Path, given: list[str]) -> list[str]:

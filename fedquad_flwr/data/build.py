@@ -5,59 +5,70 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.lib.format import write_array_header_1_0
 
 from fedquad_flwr.config.schema import DataConfig
 from fedquad_flwr.data.cache import DESCRIPTION
+from fedquad_flwr.data.copies import find_copies
+from fedquad_flwr.data.decode import STORED
 from fedquad_flwr.data.limits import MAX_CLASSES, MAX_IMAGES, check_count
 from fedquad_flwr.data.listing import Listing
-from fedquad_flwr.data.splits import assign_splits, numbered
-from fedquad_flwr.data.stream import Batch, choose_shape, decoded, with_progress
+from fedquad_flwr.data.pixel_file import PixelFile
+from fedquad_flwr.data.pixel_range import Range, agreed_range, own_range
+from fedquad_flwr.data.splits import assign_splits, numbered, rows_by_site
+from fedquad_flwr.data.stream import Unreadable, choose_shape, decoded, with_progress
 from fedquad_flwr.errors import FedQuadError
 
 log = logging.getLogger(__name__)
 
 
-def build(listing: Listing, cfg: DataConfig, folder: Path) -> tuple[str, list[str]]:
-    """Fill the empty `folder`. Returns a digest of its content, and notes for the user."""
+def build(
+    listing: Listing, cfg: DataConfig, folder: Path, published: bool
+) -> tuple[str, list[str]]:
+    """Fill the empty `folder`. Returns a digest of its content, and notes for the user.
+
+    A `published` data set keeps its official split, whatever copies it has.
+    """
     check_count(len(listing.labels), MAX_IMAGES, "images")
     check_count(len(set(listing.labels)), MAX_CLASSES, "classes")
-    train, test, notes = assign_splits(listing, cfg.test_fraction)
-    used = train | test
-    masks = {"train": train[used], "test": test[used]}
+    wanted, pixel_range = np.ones(len(listing.labels), bool), None
+    if cfg.rules == 1:
+        masks, groups, notes = assign_splits(listing, cfg.test_fraction)
+        masks.pop("val", None)
+        wanted = masks["train"] | masks["test"]
+    size, channels = choose_shape(listing, cfg.size, cfg.channels, cfg.rules)
+    _check_room(folder, int(wanted.sum()) * size * size * channels)
+    log.info(f"Decoding {wanted.sum():,} images to {size} x {size} x {channels}, once")
 
-    names, columns = {}, {}
-    for column in ("labels", "sites", "groups"):
-        if values := getattr(listing, column):
-            names[column], columns[column] = numbered(list(compress(values, used)))
-    digest = hashlib.sha256()
-    for split, mask in masks.items():
-        digest.update(mask.tobytes())
-        for column, numbers in columns.items():
-            np.save(folder / f"{split}_{column}.npy", numbers[mask])
-            digest.update(numbers[mask].tobytes())
+    # The split depends on the pixels, so all images go to one file first.
+    with closing(PixelFile(folder / "train_pixels.npy", (size, size, channels))) as pixels:
+        if cfg.rules == 1:
+            _decode(listing, wanted, pixels, None, folder)
+        else:
+            pixel_range = tuple(map(float, cfg.range or ()))
+            stored = _decode(listing, wanted, pixels, pixel_range, folder)
+            if not stored["deep"].any():
+                pixel_range = ()
+            elif not pixel_range and (pixel_range := _measured(listing, stored)):
+                log.info("Decoding them again, now that their range of values is known")
+                _decode(listing, wanted, pixels, pixel_range, folder)
+            copies = None if published else find_copies(pixels, stored)
+            masks, groups, notes = assign_splits(listing, cfg.test_fraction, copies)
+        moments, pixel_digest = _deal(
+            pixels, {s: mask[wanted] for s, mask in masks.items()}, folder
+        )
 
-    size, channels = choose_shape(listing, cfg.size, cfg.channels)
-    count = int(used.sum())
-    _check_room(folder, count * size * size * channels)
-    log.info(f"Decoding {count:,} images to {size} x {size} x {channels}, once")
-    batches = decoded(compress(listing.pictures(), used), size, channels)
-    moments, pixel_digest = _write_pixels(
-        with_progress(batches, count, "Decoding"), masks, (size, size, channels), folder
-    )
-
-    about = {
-        "classes": names["labels"],
-        "sites": names.get("sites", ()),
-        "columns": list(columns),
-        "moments": moments.tolist(),
-    }
+    digest, about = _save_columns(listing, masks, groups, folder)
+    about["moments"] = moments.tolist()
+    if "val" in masks:
+        about["val"] = True
+    if pixel_range:
+        about["range"] = pixel_range
     (folder / DESCRIPTION).write_text(json.dumps(about))
     digest.update(json.dumps(about).encode() + pixel_digest)
     for path in folder.iterdir():
@@ -66,25 +77,78 @@ def build(listing: Listing, cfg: DataConfig, folder: Path) -> tuple[str, list[st
     return digest.hexdigest()[:32], listing.notes + notes
 
 
-def _write_pixels(
-    batches: Iterable[Batch], masks: dict[str, np.ndarray], shape: tuple[int, ...], folder: Path
+def _decode(
+    listing: Listing, wanted: np.ndarray, pixels: PixelFile, pixel_range: Range | None, folder: Path
+) -> np.ndarray:
+    """Write the wanted images, and return how each was stored."""
+    stored = np.zeros(wanted.sum(), STORED)
+    pictures = compress(listing.pictures(), wanted)
+    batches = decoded(pictures, *pixels.shape[1:], pixel_range, give_up=True)
+    try:
+        for batch in with_progress(batches, len(stored), "Decoding"):
+            pixels.write(int(batch.rows[0]), batch.pixels)
+            stored[batch.rows] = batch.stored
+    except Unreadable as error:
+        raise error.listed_in(folder.with_suffix(".unreadable.txt")) from None
+    return stored
+
+
+def _measured(listing: Listing, stored: np.ndarray) -> Range:
+    """Each site measures its own, as real ones must. Test images count only if no others do."""
+    training, ranges = np.array(listing.splits) == "train", []
+    for rows in rows_by_site(listing).values():
+        deep = rows[stored["deep"][rows]]
+        own = stored[deep[training[deep]] if training[deep].any() else deep]
+        ranges.append(own_range(own["extent"], own["fractions"]))
+    return agreed_range(ranges)
+
+
+def _deal(
+    pixels: PixelFile, masks: dict[str, np.ndarray], folder: Path
 ) -> tuple[np.ndarray, bytes]:
-    """Append to plain files: a full disk is then an error, where a mapped file gives SIGBUS."""
-    moments = np.zeros((3, shape[-1]), np.int64)
-    digest = hashlib.sha256()
+    """Move the other splits' images out to their own files, and close up the training images.
+
+    Returns the moments of those, and a digest of all that are kept.
+    """
+    moments = np.zeros((3, pixels.shape[-1]), np.int64)
+    digest, used = hashlib.sha256(), np.any(list(masks.values()), 0)
     with ExitStack() as stack:
-        files = {s: stack.enter_context((folder / f"{s}_pixels.npy").open("wb")) for s in masks}
-        for split, file in files.items():
-            full = (int(masks[split].sum()), *shape)
-            write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": full})
-        for batch in batches:
-            digest.update(batch.pixels.data)
+        files, counts = {"train": pixels}, dict.fromkeys(masks, 0)
+        for split in masks.keys() - files.keys():
+            file = PixelFile(folder / f"{split}_pixels.npy", pixels.shape)
+            files[split] = stack.enter_context(closing(file))
+        for rows, batch in pixels.batches(len(used)):
+            digest.update((batch if used[rows].all() else batch[used[rows]]).data)
             for split, file in files.items():
-                if len(pixels := batch.pixels[masks[split][batch.rows]]):
-                    file.write(pixels.data)
+                if len(own := batch[masks[split][rows]]):
+                    file.write(counts[split], own)
+                    counts[split] += len(own)
                     if split == "train":
-                        moments += _moments(pixels)
+                        moments += _moments(own)
+        for split, file in files.items():
+            file.keep(counts[split])
     return moments, digest.digest()
+
+
+def _save_columns(
+    listing: Listing, masks: dict[str, np.ndarray], groups: np.ndarray | None, folder: Path
+) -> tuple[Any, dict[str, Any]]:
+    """Returns an unfinished digest of them, and their part of the folder's description."""
+    used = np.any(list(masks.values()), 0)
+    names, columns = {}, {}
+    for column in ("labels", "sites"):
+        if values := getattr(listing, column):
+            names[column], columns[column] = numbered(list(compress(values, used)))
+    if groups is not None:
+        columns["groups"] = np.unique(groups[used], return_inverse=True)[1]
+    digest = hashlib.sha256()
+    for split, mask in masks.items():
+        digest.update(mask[used].tobytes())
+        for column, numbers in columns.items():
+            np.save(folder / f"{split}_{column}.npy", numbers[mask[used]])
+            digest.update(numbers[mask[used]].tobytes())
+    about = {"classes": names["labels"], "sites": names.get("sites", ()), "columns": list(columns)}
+    return digest, about
 
 
 def _moments(pixels: np.ndarray) -> np.ndarray:

@@ -81,9 +81,14 @@ def some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(map(repr, names[:most])) + rest
 
 
-def normalisation(moments: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def spread(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each channel's mean and standard deviation, on the scale of 0 to 255."""
     count, total, squares = moments.astype(np.float64)
     mean = total / count
-    std = np.sqrt(np.maximum(squares / count - mean**2, 1.0))
-    return tuple(mean.tolist()), tuple(std.tolist())
+    return mean, np.sqrt(np.maximum(squares / count - mean**2, 0.0))
+
+
+def normalisation(moments: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """`spread`, with a deviation that is safe to divide by."""
+    mean, std = spread(moments)
+    return tuple(mean.tolist()), tuple(np.maximum(std, 1.0).tolist())

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedquad_flwr.data.dataset import Dataset, normalisation, some
+from fedquad_flwr.data.dataset import Dataset, some, spread
 
 
 def describe(dataset: Dataset, least: int) -> Iterator[str]:
@@ -12,9 +12,13 @@ def describe(dataset: Dataset, least: int) -> Iterator[str]:
     train, test = dataset.train, dataset.test
     _, size, _, channels = train.pixels.shape
     yield f"Images:  {len(train):,} for training, {len(test):,} for testing"
+    if dataset.val:
+        yield f"Val:     {len(dataset.val):,} for calibration"
     yield f"Shape:   data.size={size} data.channels={channels}"
+    if dataset.range:
+        yield "Range:   data.range=[{:.10g},{:.10g}] is black to white".format(*dataset.range)
     if len(train):
-        mean, std = (" ".join(f"{x:.1f}" for x in each) for each in normalisation(dataset.moments))
+        mean, std = (" ".join(f"{x:.1f}" for x in each) for each in spread(dataset.moments))
         yield f"Pixels:  mean {mean}, deviation {std} (0 to 255)"
     yield f"Cache:   {dataset.folder}"
     yield from _table("class", dataset.classes, train.labels, test.labels)

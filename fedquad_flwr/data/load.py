@@ -11,8 +11,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedquad_flwr.config.schema import DataConfig
+from fedquad_flwr.data import tiny_imagenet
 from fedquad_flwr.data.cache import cache_root, open_dataset
 from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.data.download import ARCHIVES
 from fedquad_flwr.data.limits import check_shape
 from fedquad_flwr.data.pixel_range import check_range
 from fedquad_flwr.data.sources import Source, find_source
@@ -21,7 +23,7 @@ from fedquad_flwr.files import write_atomically
 
 log = logging.getLogger(__name__)
 
-VERSION = 2  # raise it when the same files would be decoded or split differently
+VERSION = 3  # raise it when the same files would be decoded or split differently
 
 
 def load_dataset(cfg: DataConfig) -> Dataset:
@@ -88,6 +90,10 @@ def _look_up(entry: Path, source: Source) -> Dataset:
     return dataset
 
 
+def _is_published(cfg: DataConfig) -> bool:
+    return cfg.name in ("digits", *ARCHIVES) or tiny_imagenet.is_original(Path(str(cfg.path)))
+
+
 def _add(entry: Path, source: Source, cfg: DataConfig) -> None:
     from fedquad_flwr.data.build import build  # loads Pillow, which a cached start doesn't need
 
@@ -95,7 +101,7 @@ def _add(entry: Path, source: Source, cfg: DataConfig) -> None:
     shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
     partial.mkdir(0o700)
     try:
-        digest, notes = build(source.read(), cfg, partial)
+        digest, notes = build(source.read(), cfg, partial, _is_published(cfg))
         folder = entry.parents[1] / digest
         with FileLock(entry.with_name("publish.lock")):  # another path may hold the same images
             try:

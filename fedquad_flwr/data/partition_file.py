@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
+from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.errors import FedQuadError
 
@@ -21,6 +22,7 @@ class SavedSplit:
     clients: int
     validation: float
     by_site: bool
+    rules: int  # data.rules, under which its images were read
 
 
 def save_split(path: Path, split: SavedSplit, dataset: Dataset) -> None:
@@ -29,27 +31,45 @@ def save_split(path: Path, split: SavedSplit, dataset: Dataset) -> None:
         np.savez_compressed(file, data=_fingerprint(dataset), **vars(split))
 
 
+def with_saved_rules(cfg: Config) -> Config:
+    """The settings, changed to read the images as they were read for their saved split."""
+    if cfg.partition.name != "saved" or cfg.partition.path is None:
+        return cfg
+    rules = min(cfg.data.rules, _read(Path(cfg.partition.path))[0].rules)
+    return replace(cfg, data=replace(cfg.data, rules=rules))
+
+
 def load_split(path: Path, dataset: Dataset) -> SavedSplit:
     """`path` is the file or its folder."""
+    split, data = _read(path)
+    if data != _fingerprint(dataset):
+        raise FedQuadError(
+            f"partition.path: {path} was made for other data (other images, order, size or range)"
+        )
+    owners = split.owners
+    if owners.dtype != np.int64 or owners.shape != dataset.train.labels.shape:
+        raise _not_a_split(path)
+    if owners.min() < HELD_OUT or owners.max() >= split.clients:
+        raise _not_a_split(path)
+    return split
+
+
+def _read(path: Path) -> tuple[SavedSplit, str]:
+    """The split, and its data's fingerprint."""
     path = path / SPLIT_FILE if path.is_dir() else path
     if not path.is_file():
         raise FedQuadError(f"partition.path: there is no saved split at {path}")
-    refusal = FedQuadError(f"partition.path: {path} is not a split saved by `fedquad partition`")
     try:
         with np.load(path) as file:
-            data, owners, clients = str(file["data"]), file["owners"], int(file["clients"])
-            split = SavedSplit(owners, clients, float(file["validation"]), bool(file["by_site"]))
+            settings = int(file["clients"]), float(file["validation"]), bool(file["by_site"])
+            rules = int(file.get("rules", 1))  # format 1 didn't record them
+            return SavedSplit(file["owners"], *settings, rules), str(file["data"])
     except (BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
-        raise refusal from error
-    if data != _fingerprint(dataset):
-        raise FedQuadError(
-            f"partition.path: {path} was made for other data (other images, order or size)"
-        )
-    if owners.dtype != np.int64 or owners.shape != dataset.train.labels.shape:
-        raise refusal
-    if owners.min() < HELD_OUT or owners.max() >= clients:
-        raise refusal
-    return split
+        raise _not_a_split(path) from error
+
+
+def _not_a_split(path: Path) -> FedQuadError:
+    return FedQuadError(f"partition.path: {path} is not a split saved by `fedquad partition`")
 
 
 def _fingerprint(dataset: Dataset) -> str:

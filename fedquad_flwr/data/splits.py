@@ -1,11 +1,14 @@
-"""Which of a listing's images are for training and which for testing."""
+"""Which of a listing's images are for training, for testing and for validation."""
 
 import numpy as np
 
+from fedquad_flwr.data.copies import joined
 from fedquad_flwr.data.dataset import positions, some, sorted_names
 from fedquad_flwr.data.holdout import hold_out
 from fedquad_flwr.data.listing import Listing
 from fedquad_flwr.seeds import generator
+
+PLACEHOLDER = 8  # a picture in more groups than this, such as a blank slice, doesn't tie them
 
 
 def numbered(names: list[str]) -> tuple[tuple[str, ...], np.ndarray]:
@@ -14,21 +17,35 @@ def numbered(names: list[str]) -> tuple[tuple[str, ...], np.ndarray]:
     return distinct, positions(names, distinct)
 
 
-def assign_splits(listing: Listing, fraction: float) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Masks of the training and the test images, and notes on what was decided.
+def rows_by_site(listing: Listing) -> dict[str, np.ndarray]:
+    """In the order of the sites' names. Data without sites has one, named ""."""
+    names, sites = numbered(listing.sites or [""] * len(listing.labels))
+    rows = np.split(sites.argsort(kind="stable"), np.bincount(sites).cumsum()[:-1])
+    return dict(zip(names, rows, strict=True))
 
-    Each site is split as if it were alone, and with a fixed seed: every run then has the same
-    test set, and a deployment the same as its simulation.
+
+def assign_splits(
+    listing: Listing, fraction: float, copies: np.ndarray | None = None
+) -> tuple[dict[str, np.ndarray], np.ndarray | None, list[str]]:
+    """A mask for "train", "test" and, if there is one, "val"; each row's group; and notes.
+
+    `copies` gives for each row the first that holds its picture. Each site is split as if it were
+    alone, and with a fixed seed: every run then has the same test set, and a deployment the same
+    as its simulation.
     """
     splits = np.array(listing.splits)
     train, val, test = splits == "train", splits == "val", splits == "test"
     classes, labels = numbered(listing.labels)
-    groups = numbered(listing.groups)[1] if listing.groups else None
-    names, sites = numbered(listing.sites or [""] * len(splits))
-    rows_by_site = np.split(sites.argsort(kind="stable"), np.bincount(sites).cumsum()[:-1])
+    given = groups = numbered(listing.groups)[1] if listing.groups else None
+    repeats = 0 if copies is None else np.count_nonzero(copies != np.arange(len(copies)))
+    if copies is not None and repeats:
+        groups = copies if given is None else _tied(given, copies)
+    by_site, sites = rows_by_site(listing), np.zeros(len(splits), np.int64)
+    names = list(by_site)
 
     drawn, by_val = np.zeros(len(splits), bool), np.zeros(len(splits), bool)
-    for name, rows in zip(names, rows_by_site, strict=True):
+    for site, (name, rows) in enumerate(by_site.items()):
+        sites[rows] = site
         if test[rows].any() or name in listing.untested:
             continue
         if val[rows].any():
@@ -44,19 +61,44 @@ def assign_splits(listing: Listing, fraction: float) -> tuple[np.ndarray, np.nda
         first = order[np.unique(groups[order], return_index=True)[1]]
         test[drawn] = (test | val)[first[groups[drawn]]]
     train &= ~test
+    val &= ~by_val
+
+    notes = []
+    if copies is not None and repeats:
+        notes.append(
+            f"{repeats:,} images are copies of others: a held-out split keeps them together"
+        )
+        if (seen := test & np.isin(copies, copies[train])).any():
+            test &= ~seen
+            notes.append(f"{seen.sum():,} test images are left out: copies of training images")
+        if (seen := val & np.isin(copies, copies[train | test])).any():
+            val &= ~seen
+            notes.append(
+                f"{seen.sum():,} val images are left out: copies of images in other splits"
+            )
+    # The val split adds no class to the model, and no client.
+    val &= np.isin(labels, labels[train | test]) & np.isin(sites, sites[train | test])
 
     def at(mask: np.ndarray) -> str:
         return f" at {some([names[i] for i in np.unique(sites[mask])])}" if listing.sites else ""
 
-    notes = []
     if (held := drawn & test).any():
         notes.append(f"No test split is given{at(held)}: {held.sum():,} images are held out")
     if by_val.any():
         notes.append(f"No test split is given{at(by_val)}: the val split serves as one")
-    if (unused := val & ~by_val).any():
-        notes.append(f"The {unused.sum():,} images of the val split{at(unused)} are not used")
+    if val.any():
+        notes.append(
+            f"The {val.sum():,} images of the val split{at(val)} are not used to train or test"
+        )
     if train.any() and len(unseen := np.setdiff1d(labels[test], labels[train])):
         notes.append(f"Warning: only the test split has {some([classes[i] for i in unseen])}")
-    if groups is not None and len(both := np.intersect1d(groups[train], groups[test])):
+    if given is not None and len(both := np.intersect1d(given[train], given[test])):
         notes.append(f"Warning: the given split has {len(both):,} groups in both train and test")
-    return train, test, notes
+    return {"train": train, "test": test} | ({"val": val} if val.any() else {}), groups, notes
+
+
+def _tied(groups: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """The groups, with those that share a picture made one."""
+    picture, group = np.unique(np.stack([copies, groups]), axis=1)
+    ties = np.bincount(picture)[picture] <= PLACEHOLDER
+    return joined(groups[picture[ties]], group[ties], groups.max() + 1)[groups]

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,9 @@ from fedquad_flwr.data.decode import decode_all, largest_shape
 from fedquad_flwr.data.limits import MIN_SIZE
 from fedquad_flwr.data.listing import Listing, Packed, Picture
 from fedquad_flwr.data.parallel import parallel_map
+from fedquad_flwr.data.pixel_range import Range
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -23,39 +26,69 @@ AUTOMATIC_SIZE = 64  # the most that data.size=null picks
 BATCH_IMAGES = 128
 BATCH_BYTES = 2**23
 LOG_SECONDS = 5
+MOST_NAMED = 10  # unreadable images, in an error
+MOST_UNREADABLE = 1000  # so many mean a wrong folder or format, and reading on is a waste
 
 
 class Batch(NamedTuple):
     rows: np.ndarray  # positions among the pictures given
     names: list[str]
     pixels: np.ndarray
+    stored: np.ndarray  # of `decode.STORED`
 
 
-def decoded(pictures: Iterable[Picture], size: int, channels: int) -> Iterator[Batch]:
-    """The pictures that can be read. After the last, one error names all that can't."""
+class Unreadable(FedQuadError):
+    """One line about the images that can't be read."""
+
+    faults: list[tuple[str, str]]  # each one's name and cause
+
+    def listed_in(self, path: Path) -> FedQuadError:
+        """If the line can't name them all, write them to a file, and point to that."""
+        if len(self.faults) <= MOST_NAMED:
+            return self
+        write_atomically(path, "".join(f"{name!r}: {cause}\n" for name, cause in self.faults))
+        return FedQuadError(f"{self}, listed in {path}")
+
+
+def decoded(
+    pictures: Iterable[Picture],
+    size: int,
+    channels: int,
+    pixel_range: Range | None = (),
+    give_up: bool = False,
+) -> Iterator[Batch]:
+    """The pictures that can be read, and after the last one error about those that can't.
+
+    It comes early if very many fail and none works, or with `give_up` even if some do.
+    """
     count = max(1, min(BATCH_IMAGES, BATCH_BYTES // (size * size * channels)))
-    work = partial(decode_all, size=size, channels=channels)
+    work = partial(decode_all, size=size, channels=channels, pixel_range=pixel_range)
     start, unreadable = 0, []
-    for batch, (pixels, faults) in parallel_map(work, _batched(pictures, count)):
+    for batch, (pixels, stored, faults) in parallel_map(work, _batched(pictures, count)):
         names = [_name(picture, start + i) for i, picture in enumerate(batch)]
-        unreadable += [f"  {names[i]}: {cause}" for i, cause in faults.items()]
+        unreadable += [(names[i], cause) for i, cause in faults.items()]
         if good := [i for i in range(len(batch)) if i not in faults]:
             kept = pixels[good] if faults else pixels
-            yield Batch(start + np.array(good), [names[i] for i in good], kept)
+            yield Batch(start + np.array(good), [names[i] for i in good], kept, stored[good])
         start += len(batch)
+        if len(unreadable) >= MOST_UNREADABLE and (give_up or len(unreadable) == start):
+            raise _unreadable(unreadable, f"the first {start:,}")
     if unreadable:
-        heading = f"{len(unreadable):,} of {start:,} images can't be read:"
-        raise FedQuadError("\n".join([heading, *unreadable]))
+        raise _unreadable(unreadable, f"{start:,}")
 
 
-def choose_shape(listing: Listing, size: int | None, channels: int | None) -> tuple[int, int]:
+def choose_shape(
+    listing: Listing, size: int | None, channels: int | None, rules: int
+) -> tuple[int, int]:
     """Fill in what is None. Each is a maximum over the images, and so also over sites."""
-    side, depth = MIN_SIZE, 1
+    side, depth, unreadable = MIN_SIZE, 1, 0
     if size is None or channels is None:
         batches = _batched(listing.samples or listing.pictures(), BATCH_IMAGES)
-        for _, found in parallel_map(largest_shape, batches):
+        for _, found in parallel_map(partial(largest_shape, rules=rules), batches):
             side, depth = max(side, found[0]), max(depth, found[1])
-            if (size or side >= AUTOMATIC_SIZE) and (channels or depth >= 3):
+            unreadable += found[2]
+            settled = (size or side >= AUTOMATIC_SIZE) and (channels or depth >= 3)
+            if settled or unreadable >= MOST_UNREADABLE:
                 break
     return size or min(side, AUTOMATIC_SIZE), channels or depth
 
@@ -71,6 +104,15 @@ def with_progress(batches: Iterable[Batch], total: int | None, doing: str) -> It
             if not terminal and (now := time.monotonic()) > shown + LOG_SECONDS:
                 shown, done = now, int(batch.rows[-1]) + 1
                 log.info(tqdm.format_meter(done, total, now - start, 0, doing, unit=" images"))
+
+
+def _unreadable(faults: list[tuple[str, str]], among: str) -> Unreadable:
+    named = faults if len(faults) <= MOST_NAMED else faults[:3]
+    parts = [f"{name!r} ({' '.join(cause.split())})" for name, cause in named]
+    rest = f" and {len(faults) - len(named):,} more" if named is not faults else ""
+    error = Unreadable(f"{len(faults):,} of {among} images can't be read: {', '.join(parts)}{rest}")
+    error.faults = faults
+    return error
 
 
 def _batched(pictures: Iterable[Picture], count: int) -> Iterator[list[Picture]]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedquad_flwr.data.limits import check_shape
 from fedquad_flwr.data.listing import Picture
+from fedquad_flwr.data.pixel_range import check_range
 from fedquad_flwr.data.stream import decoded, with_progress
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.classifiers import centre_logits
@@ -66,7 +67,8 @@ class Model:
         waiting: list[np.ndarray] = []
         unreadable = None
         try:
-            for batch in with_progress(decoded(images, spec.size, spec.channels), None, "Reading"):
+            batches = decoded(images, spec.size, spec.channels, spec.range)
+            for batch in with_progress(batches, None, "Reading"):
                 names += batch.names
                 waiting.append(batch.pixels)
                 if len(names) >= enough:
@@ -115,6 +117,7 @@ def load(run: str | os.PathLike[str], device: str = "auto") -> Model:
     path = model_path(run)
     network, centres, precision = load_model(path)
     check_shape(network.spec.size, network.spec.channels)
+    check_range(network.spec.range or ())
     if centres is not None and centres.shape != (len(network.spec.classes), network.spec.embedding):
         raise FedQuadError(f"{path} is damaged: its class centres don't fit its classes")
     network.bf16 = precision == "bf16"

@@ -73,10 +73,9 @@ def test_all_unreadable_images_are_named_at_once(tmp_path, cache):
     (tmp_path / "b/scan.dcm").write_bytes(bytes(200))
     page = Image.new("L", (8, 8))
     saved(page, tmp_path / "b/stack.tif", save_all=True, append_images=[page])
-    saved(Image.new("I", (8, 8), -1000), tmp_path / "b/signed.tif")
-    with pytest.raises(FedQuadError, match="6 of 10 images") as caught:
+    with pytest.raises(FedQuadError, match="5 of 9 images") as caught:
         load(tmp_path)
-    for word in ("cut.jpg", "cut.png", "empty.png", "scan.dcm", "3-D volumes", "-1000"):
+    for word in ("cut.jpg", "cut.png", "empty.png", "scan.dcm", "3-D volumes"):
         assert word in str(caught.value)
     assert not list(cache.rglob("*.npy"))
 

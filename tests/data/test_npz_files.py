@@ -12,6 +12,7 @@ IMAGES = np.random.default_rng(0).integers(256, size=(3, 8, 8, 3), dtype=np.uint
 def read(folder, images=IMAGES, labels=(0, 1, 0), **settings):
     arrays = {"images": images, "labels": labels}
     named = {f"{split}_{key}": arrays[key] for split in ("train", "val", "test") for key in arrays}
+    named["test_images"] = np.flip(images, 1)  # copies of the training images would be left out
     np.savez_compressed(folder / "a.npz", **named)
     return load(folder / "a.npz", **settings)
 
@@ -50,7 +51,7 @@ def test_pixels_of_any_type_and_order(tmp_path, images):
 def test_grey_and_many_channels(tmp_path):
     assert np.array_equal(read(tmp_path, IMAGES[..., 0]).train.pixels, IMAGES[..., :1])
     bands = np.broadcast_to(np.arange(6, dtype=np.uint8), (3, 8, 8, 6))
-    assert np.array_equal(read(tmp_path, bands, size=5, channels=6).test.pixels, bands[:, :5, :5])
+    assert np.array_equal(read(tmp_path, bands, size=5, channels=6).train.pixels, bands[:, :5, :5])
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_grey_and_many_channels(tmp_path):
         ({"images": np.zeros((3, 8, 8, 8, 1), np.uint8)}, "3-D volumes"),
         ({"images": np.zeros((3, 8, 8, 8), np.uint8)}, "3-D volumes.*data.channels=8"),
         ({"images": np.zeros((3, 64), np.uint8)}, "height, width"),
-        ({"images": IMAGES - 100.0}, "outside 0 to 1"),
+        ({"images": IMAGES * 1j}, "not real numbers"),
     ],
 )
 def test_what_is_not_one_label_for_a_flat_image_is_refused(tmp_path, arrays, cause):
@@ -85,6 +86,7 @@ def test_wrong_names_and_damage_are_named(tmp_path):
 def test_the_images_are_never_all_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("fedquad_flwr.data.parallel.cores", lambda: 1)
     images = np.zeros((8000, 64, 64), np.uint8)
+    images[:, 0, :2] = np.stack(np.divmod(np.arange(8000), 256), 1)  # or they would be copies
     np.savez(tmp_path / "a.npz", train_images=images, train_labels=np.arange(8000) % 2)
     tracemalloc.start()
     data = load(tmp_path / "a.npz")

@@ -115,7 +115,7 @@ def test_impossible_splits_are_refused(settings, message):
 def test_a_saved_split_fits_only_its_data_clients_and_validation(tmp_path):
     data = dataset()
     made = split(data, 7, validation=0.1)
-    save_split(tmp_path / "split.npz", SavedSplit(made.owners, 7, 0.1, False), data)
+    save_split(tmp_path / "split.npz", SavedSplit(made.owners, 7, 0.1, False, 2), data)
     saved = {"name": "saved", "path": str(tmp_path)}
     assert np.array_equal(split(data, None, 5, 0.1, **saved).owners, made.owners)
     with pytest.raises(FedQuadError, match="split for 7"):
