@@ -51,7 +51,7 @@ def own_range(extents: np.ndarray, fractions: np.ndarray) -> Range:
     lows, highs = extents[~np.isnan(extents[:, 0])].T
     if not len(lows):
         return ()
-    few = max(len(lows) // 50, len(lows) >= 8)
+    few = max(len(lows) // 50, int(len(lows) >= 8))
     return _covering(*_without_outliers(lows, highs, few, 8))
 
 

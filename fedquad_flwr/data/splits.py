@@ -40,6 +40,7 @@ def assign_splits(
     repeats = 0 if copies is None else np.count_nonzero(copies != np.arange(len(copies)))
     if copies is not None and repeats:
         groups = copies if given is None else _tied(given, copies)
+        groups = np.unique(groups, return_inverse=True)[1]
     by_site, sites = rows_by_site(listing), np.zeros(len(splits), np.int64)
     names = list(by_site)
 

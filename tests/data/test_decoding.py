@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from image_files import fill, load, write
@@ -78,6 +80,28 @@ def test_all_unreadable_images_are_named_at_once(tmp_path, cache):
     for word in ("cut.jpg", "cut.png", "empty.png", "scan.dcm", "3-D volumes"):
         assert word in str(caught.value)
     assert not list(cache.rglob("*.npy"))
+
+
+def test_a_flood_of_unreadable_images_ends_early_in_one_line(tmp_path):
+    asked = []
+
+    def paths():
+        for i in range(1_000_000):
+            asked.append(i)
+            yield f"{tmp_path}/\x1b[2J\n{i}.png"
+
+    with pytest.raises(FedQuadError, match="No such file") as caught:
+        list(stream.decoded(paths(), 8, 1))
+    assert str(caught.value).isprintable() and len(str(caught.value)) < 600 and len(asked) < 20_000
+
+
+def test_the_unreadable_images_that_a_line_cannot_name_are_listed_in_a_file(tmp_path):
+    for i in range(30):
+        (fill(tmp_path, {"a": 1}) / f"a/empty{i}.png").touch()
+    with pytest.raises(FedQuadError, match="30 of 31 images") as caught:
+        load(tmp_path)
+    listed = Path(str(caught.value).rpartition("listed in ")[2]).read_text()
+    assert all(f"empty{i}.png" in listed for i in range(30))
 
 
 def test_an_image_over_the_limit_is_refused(tmp_path):
