@@ -1,6 +1,7 @@
 """The official archives of the paper's data sets."""
 
 import logging
+import shutil
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
@@ -12,7 +13,7 @@ from fedquad_flwr.errors import FedQuadError
 
 log = logging.getLogger(__name__)
 
-CONNECT_SECONDS = 5
+SILENT_SECONDS = 10  # a server that sends nothing for this long has stalled
 
 
 class Archive(NamedTuple):
@@ -29,7 +30,7 @@ ARCHIVES = {
 
 def download(name: str, folder: Path) -> Path:
     """The archive in `folder`, fetched unless it is there and its checksum matches."""
-    from torchvision.datasets.utils import check_integrity, download_url
+    from torchvision.datasets.utils import check_integrity
 
     url, md5 = _origin(name)
     path = folder / ARCHIVES[name].file
@@ -38,16 +39,26 @@ def download(name: str, folder: Path) -> Path:
         if check_integrity(path, md5):
             return path
         try:
-            # torchvision sets no time limit, and would hang behind a firewall.
-            urllib.request.urlopen(url, timeout=CONNECT_SECONDS).close()
-            log.info(f"Downloading {url}, once")
-            download_url(url, folder, path.name, md5)
-        except (OSError, RuntimeError, HTTPException) as error:
+            _fetch(url, path)
+            if not check_integrity(path, md5):
+                raise OSError("it arrived cut short or changed")
+        except (OSError, HTTPException) as error:
+            path.unlink(missing_ok=True)
             raise FedQuadError(
                 f"can't download {url} ({error}). Set data.path to a copy of that archive, packed"
                 " or unpacked, or to a folder with train/ and test/ class folders"
             ) from error
     return path
+
+
+def _fetch(url: str, path: Path) -> None:
+    """Not torchvision's download_url, which sets no time limit."""
+    from tqdm import tqdm
+
+    with urllib.request.urlopen(url, timeout=SILENT_SECONDS) as response, path.open("wb") as file:
+        log.info(f"Downloading {url}, once")
+        with tqdm.wrapattr(file, "write", response.length, disable=None, delay=1) as counted:
+            shutil.copyfileobj(response, counted)
 
 
 def _origin(name: str) -> tuple[str, str]:

@@ -1,18 +1,24 @@
 """Class folders: [SITE/][train|val|test/]CLASS/IMAGE."""
 
 from collections import Counter
+from dataclasses import replace
 
 from fedquad_flwr.data.dataset import some
-from fedquad_flwr.data.listing import SPLITS, Listing
-from fedquad_flwr.data.walk import Folder, read_tree
+from fedquad_flwr.data.listing import Listing
+from fedquad_flwr.data.split_names import UNLABELLED, split_in, split_of, splits_of
+from fedquad_flwr.data.walk import Folder
 from fedquad_flwr.errors import FedQuadError
 
 LAYOUTS = "CLASS/, train/CLASS/, SITE/CLASS/ or SITE/train/CLASS/"
 
 
-def list_folders(path: str) -> Listing:
-    root = read_tree(path)
-    by_site = _holds_sites(root)
+def list_folders(root: Folder, rules: int) -> Listing:
+    unlabelled: list[str] = []
+    if rules > 1:
+        root = _without_unlabelled(root, unlabelled)
+    by_site = _holds_sites(root, rules)
+    if by_site and rules > 1:
+        _check_sites(root)
     paths: list[str] = []
     deeper: list[str] = []
     loose = list(root.images) if by_site else []
@@ -20,9 +26,11 @@ def list_folders(path: str) -> Listing:
     for site in root.folders if by_site else [root]:
         name = _name(site) if by_site else ""
         before = len(paths)
-        parts = _splits(site)
+        parts = _splits(site, rules)
         loose += site.images + [i for _, part in parts if part is not site for i in part.images]
         for split, part in parts:
+            if rules > 1:
+                _check_classes(part, certain=part is not site)
             for folder in _classes(part, certain=part is not site):
                 images = folder.all_images()
                 paths += images
@@ -33,46 +41,103 @@ def list_folders(path: str) -> Listing:
             raise FedQuadError(f"{site.path} has no images in class folders: use {LAYOUTS}")
         if listing.sites is not None:
             listing.sites += [name] * (len(paths) - before)
-        if parts[0][1] is not site and "test" in (SPLITS.get(e.lower()) for e in site.empty):
+        if parts[0][1] is not site and "test" in (split_of(e, rules) for e in site.empty):
             listing.untested.add(name)
 
     if by_site:
         listing.notes.append(f"Read as sites: {some([site.name for site in root.folders])}")
     if deeper:
         listing.notes.append(f"Read as classes, with all their sub-folders: {some(deeper, 3)}")
-    for what, files in (("in no class folder", loose), ("not images", root.strays)):
+    left_out = {"in no class folder": loose, "unlabelled": unlabelled, "not images": root.strays}
+    for what, files in left_out.items():
         if files:
             listing.notes.append(f"Left out {len(files):,} files, {what}: {some(files, 3)}")
     return listing
 
 
-def _is_split(folder: Folder) -> bool:
+def _without_unlabelled(folder: Folder, left_out: list[str]) -> Folder:
+    """The tree without `unlabelled/` and the like, whose images are added to `left_out`."""
+    kept = []
+    for each in folder.folders:
+        if split_of(each.name) == UNLABELLED:
+            left_out += each.all_images()
+        elif (inner := _without_unlabelled(each, left_out)).images or inner.folders:
+            kept.append(inner)
+    return replace(folder, folders=kept)
+
+
+def _meanings(parent: Folder, rules: int) -> list[str | None]:
+    """The split that each folder in `parent` is named for, if any."""
+    names = [each.name for each in parent.folders]
+    together = splits_of(names) if rules > 1 else None
+    return [*(together or (split_of(name, rules) for name in names))]
+
+
+def _has_splits(parent: Folder, rules: int) -> bool:
     """A folder named train that holds only images is a class: CIFAR-100 has one."""
-    return folder.name.lower() in SPLITS and bool(folder.folders)
+    meanings = _meanings(parent, rules)
+    nested = (split and each.folders for split, each in zip(meanings, parent.folders, strict=True))
+    return any(nested) or (len(meanings) > 1 and all(meanings))
 
 
-def _has_splits(folder: Folder) -> bool:
-    named = [each.name.lower() in SPLITS for each in folder.folders]
-    return any(map(_is_split, folder.folders)) or (len(named) > 1 and all(named))
-
-
-def _splits(site: Folder) -> list[tuple[str, Folder]]:
-    if not _has_splits(site):
+def _splits(site: Folder, rules: int) -> list[tuple[str, Folder]]:
+    if not _has_splits(site, rules):
         return [("train", site)]
-    if others := [each.name for each in site.folders if each.name.lower() not in SPLITS]:
+    parts = list(zip(_meanings(site, rules), site.folders, strict=True))
+    if others := [each.name for split, each in parts if not split]:
         raise FedQuadError(
             f"{site.path} has {some(others)} beside its train or test folder. Are those classes,"
             " sites or neither? Move them into a split, or away"
         )
-    return [(SPLITS[each.name.lower()], each) for each in site.folders]
+    return [
+        (split, _unwrapped(each) if rules > 1 else each)
+        for split, each in parts
+        if split and split != UNLABELLED
+    ]
 
 
-def _holds_sites(root: Folder) -> bool:
-    if _has_splits(root):
+def _unwrapped(part: Folder) -> Folder:
+    """Unzipping often gives test/test/CLASS/."""
+    doubled = [each.name for each in part.folders] == [part.name] and not part.images
+    return (
+        part.folders[0] if doubled and (part.folders[0].folders or part.name != "train") else part
+    )
+
+
+def _holds_sites(root: Folder, rules: int) -> bool:
+    if _has_splits(root, rules):
         return False
-    if any(map(_has_splits, root.folders)):
+    if any(_has_splits(each, rules) for each in root.folders):
         return True
     return _share_classes(root) and not any(each.images for each in root.folders)
+
+
+def _check_sites(root: Folder) -> None:
+    for site in root.folders:
+        if (split := split_in(site.name)) and not _has_splits(site, rules=2):
+            raise FedQuadError(
+                f"is {site.path} a site, or the {split} split? For a split, use train/CLASS/ and"
+                " test/CLASS/. For a site, use SITE/train/CLASS/"
+            )
+
+
+def _check_classes(parent: Folder, certain: bool) -> None:
+    """A split among the classes, or inside one, would be trained on."""
+    names = {each.name.lower() for each in parent.folders}
+    # These are classes too: a train, and valid beside invalid.
+    harmless = {"train"} | ({"valid"} if "invalid" in names else set())
+    for folder in parent.folders:
+        doubted = [each for each in folder.folders if split_of(each.name) in ("val", "test")]
+        if split_of(folder.name):
+            known_class = not folder.folders and (certain or folder.name.lower() in harmless)
+            doubted += [] if known_class else [folder]
+        elif not certain and folder.folders and split_in(folder.name):
+            doubted.append(folder)
+        if doubted:
+            raise FedQuadError(
+                f"is {doubted[0].path} a split, or part of the classes? Use train/CLASS/ and"
+                " test/CLASS/, or list the images in a manifest"
+            )
 
 
 def _share_classes(parent: Folder) -> bool:
@@ -91,7 +156,7 @@ def _classes(parent: Folder, certain: bool) -> list[Folder]:
         raise FedQuadError(
             f"in {example.folders[0].path}, the class could be {example.name!r} or"
             f" {example.folders[0].name!r}. Use train/CLASS/ or SITE/train/CLASS/, or list the"
-            " images in a CSV manifest"
+            " images in a manifest"
         )
     return parent.folders
 

@@ -17,13 +17,6 @@ class Packed(NamedTuple):
 # A file's path, an image in an archive, or an array of (height, width[, channels]).
 Picture = str | Packed | np.ndarray
 
-# What people call the splits, in lower case, and what they mean.
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
 
 @dataclass
 class Listing:

@@ -13,39 +13,51 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fedquad_flwr.data.dataset import some
+from fedquad_flwr.data.labels import check_labels
 from fedquad_flwr.data.limits import MAX_CHANNELS, MAX_IMAGES, MAX_PIXELS, MIN_SIZE, check_count
 from fedquad_flwr.data.listing import Listing, Packed
+from fedquad_flwr.data.split_names import split_of
 from fedquad_flwr.errors import FedQuadError
 
 
-def list_npz(path: Path, channels: int | None) -> Listing:
+def list_npz(path: Path, channels: int | None, rules: int = 2) -> Listing:
     """`channels` is data.channels: it tells an image with many channels from a volume."""
     present: list[str] = []
     listing = Listing(lambda: chain(*(_images(path, key) for key in present)), [], [])
     samples = []
     with _opened(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
-        for split in ("train", "val", "test"):
-            wanted = {f"{split}_images", f"{split}_labels"}
-            if not wanted & set(keys):
-                continue
-            if absent := wanted - set(keys):
+        for split, prefix in _splits(keys, rules):
+            if absent := {f"{prefix}_images", f"{prefix}_labels"} - set(keys):
                 raise ValueError(f"{absent.pop()} is missing; it holds {some(keys)}")
-            with archive.open(f"{split}_images.npy") as file:
+            with archive.open(f"{prefix}_images.npy") as file:
                 shape = _header(file)[0]
             if shape[:1] == (0,):
                 listing.untested |= {""} if split == "test" else set()
                 continue
-            samples.append(_sample(f"{split}_images", shape, channels))
+            samples.append(_sample(f"{prefix}_images", shape, channels))
             check_count(shape[0], MAX_IMAGES, "images")
-            with archive.open(f"{split}_labels.npy") as file:
-                listing.labels += _labels(f"{split}_labels", file, shape[0])
+            with archive.open(f"{prefix}_labels.npy") as file:
+                listing.labels += _labels(f"{prefix}_labels", file, shape[0])
             listing.splits += [split] * shape[0]
-            present.append(f"{split}_images")
+            present.append(f"{prefix}_images")
         if not present:
             raise ValueError(f"it needs train_images and train_labels, and holds {some(keys)}")
+        if rules > 1:
+            check_labels(listing.labels)
     listing.samples = list(samples)
     return listing
+
+
+def _splits(keys: list[str], rules: int) -> list[tuple[str, str]]:
+    """Each split, and what its arrays' names start with, such as `valid` or `Testing`."""
+    prefixes = sorted({key[:-7] for key in keys if key.endswith(("_images", "_labels"))})
+    return [
+        (split, prefix)
+        for split in ("train", "val", "test")
+        for prefix in prefixes
+        if prefix == split or (rules > 1 and split_of(prefix) == split)
+    ]
 
 
 def named_images(path: Path, channels: int) -> Iterator[Packed]:
@@ -65,7 +77,7 @@ def _opened(path: Path) -> Iterator[ZipFile]:
             yield archive
     except (BadZipFile, zlib.error, EOFError, KeyError) as error:
         raise FedQuadError(f"{path} is damaged, or not an .npz ({error})") from error
-    except ValueError as error:
+    except (ValueError, FedQuadError) as error:
         raise FedQuadError(f"{path}: {error}") from error
 
 

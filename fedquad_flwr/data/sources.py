@@ -3,23 +3,27 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from fedquad_flwr.config.schema import DataConfig
-from fedquad_flwr.data import manifest, tiny_imagenet
+from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
+from fedquad_flwr.data import tiny_imagenet
 from fedquad_flwr.data.cache import cache_root
 from fedquad_flwr.data.cifar import list_cifar
 from fedquad_flwr.data.download import ARCHIVES, download
-from fedquad_flwr.data.folders import list_folders
 from fedquad_flwr.data.listing import Listing
 from fedquad_flwr.data.npz import list_npz
+from fedquad_flwr.data.tables.columns import Wanted
+from fedquad_flwr.data.tables.in_folder import list_folder
+from fedquad_flwr.data.tables.manifest import list_manifest
+from fedquad_flwr.data.walk import SUFFIXES
 from fedquad_flwr.errors import FedQuadError
 
-KINDS = "a folder of class folders, a CSV manifest or an .npz"
+KINDS = "class folders, a manifest, a folder that holds one, or an .npz"
 
 
 class Source(NamedTuple):
@@ -33,6 +37,8 @@ def check_path(cfg: DataConfig) -> None:
         raise FedQuadError("data=digits takes no data.path: add data=custom to read your own")
     if cfg.path and not Path(cfg.path).exists():
         raise FedQuadError(f"{cfg.path} does not exist")
+    if cfg.images and not Path(cfg.images).expanduser().is_dir():
+        raise FedQuadError(f"data.images={cfg.images} is not a folder")
     if not cfg.path and cfg.name not in ("digits", *ARCHIVES):
         raise FedQuadError(f"data={cfg.name} needs data.path: {KINDS}")
 
@@ -43,22 +49,27 @@ def find_source(cfg: DataConfig) -> Source:
         return Source("digits", _list_digits)
     if cfg.name in ARCHIVES:
         return _official_source(cfg)
-    return own_source(Path(str(cfg.path)), cfg.channels)
+    return _files_source(Path(str(cfg.path)), cfg.channels, Wanted.by(cfg))
 
 
-def own_source(path: Path, channels: int | None) -> Source:
-    """A user's own images."""
+def own_source(path: Path, channels: int | None, columns: ColumnsConfig | None = None) -> Source:
+    """Labelled images to score a model on. `columns` are its run's, which a manifest may lack."""
+    named = replace(columns or ColumnsConfig(), group="none")
+    return _files_source(path, channels, Wanted(named, insist=False))
+
+
+def _files_source(path: Path, channels: int | None, wanted: Wanted) -> Source:
     if not path.exists():
         raise FedQuadError(f"{path} does not exist")
     if tiny_imagenet.is_original(path):
         return _listed(tiny_imagenet.list_unpacked(path))
     if path.is_dir():
-        return _listed(list_folders(str(path)))
-    if path.suffix.lower() in manifest.SUFFIXES:
-        return _listed(manifest.list_manifest(path))
+        return _listed(list_folder(str(path), wanted))
     if path.suffix.lower() == ".npz":
-        return Source(_stamp([str(path)]), partial(list_npz, path, channels))
-    raise FedQuadError(f"{path} is not {KINDS}")
+        return Source(_stamp([str(path)]), partial(list_npz, path, channels, wanted.rules))
+    if path.name.lower().endswith(SUFFIXES) or not path.is_file():
+        raise FedQuadError(f"{path} is not {KINDS}")
+    return _listed(list_manifest(path, wanted))
 
 
 def _official_source(cfg: DataConfig) -> Source:
@@ -74,7 +85,7 @@ def _official_source(cfg: DataConfig) -> Source:
         return Source(_stamp([str(path)]), partial(read, path))
     if not tiny and any((path / name).is_file() for name in ("batches.meta", "meta")):
         return Source(_stamp(sorted(map(str, path.iterdir()))), partial(read, path))
-    return own_source(path, cfg.channels)
+    return _files_source(path, cfg.channels, Wanted.by(cfg))
 
 
 def _listed(listing: Listing) -> Source:

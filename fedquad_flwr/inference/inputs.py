@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedquad_flwr.data import manifest
 from fedquad_flwr.data.decode import as_array
 from fedquad_flwr.data.listing import Picture
 from fedquad_flwr.data.npz import named_images
+from fedquad_flwr.data.tables.formats import is_table
+from fedquad_flwr.data.tables.manifest import listed_paths
 from fedquad_flwr.data.walk import walk_images
 from fedquad_flwr.errors import FedQuadError
 
@@ -57,6 +58,6 @@ def _in_path(name: str, channels: int) -> Iterator[Picture]:
         return walk_images(name)
     if path.suffix.lower() == ".npz":
         return named_images(path, channels)
-    if path.suffix.lower() in manifest.SUFFIXES:
-        return iter(manifest.list_manifest(path).pictures())
+    if is_table(path):
+        return iter(listed_paths(path))
     return iter([name])

@@ -42,12 +42,12 @@ def test_what_spreadsheets_save_reads_like_a_clean_file(read):
 
 def test_what_is_unclear_is_refused_with_its_cause(read):
     causes = {
-        CLEAN.encode("cp1252"): "line 2 is not UTF-8",
-        CLEAN.partition("\n")[2]: "no header",
+        CLEAN.encode() + "img/3.png,bénin,train".encode("cp1252"): "line 5 .* mixes encodings",
+        "img/0.png,a,x\nimg/1.png,b,y\n": "'2', '3' could each be the label",
         "path,label\n": "no rows",
         CLEAN + "img/3.png,,train": "line 5 has no label",
         CLEAN + "img/3.png,#N/A,train": "line 5 has no label",
-        CLEAN + "img/3.png,7,holdout": "'holdout', not train",
+        CLEAN + "img/3.png,7,extra": "'extra', not train",
         CLEAN + "img/3.png,Bénin,train": "'Bénin' the same as 'bénin'",
         CLEAN + "img/3.png,007,train": "'007' the same as '7'",
         CLEAN + "img/3.png,7|bénin,train": "multi-label",

@@ -1,0 +1,222 @@
+"""Which of a table's columns hold the path, the label, the site and the split."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
+from fedquad_flwr.data.dataset import canonical, some
+from fedquad_flwr.data.labels import is_missing
+from fedquad_flwr.data.split_names import UNLABELLED, split_of, splits_of, words
+from fedquad_flwr.data.tables.formats import NoManifest
+from fedquad_flwr.data.tables.header import Table, key
+from fedquad_flwr.data.tables.locate import Finder, has_suffix, sample
+from fedquad_flwr.errors import FedQuadError
+
+# Headings in lower case, without punctuation. These settle a column's role.
+USUAL = {
+    "path": {"path", "filepath", "imagepath", "filename", "file", "image"},
+    "label": {"label", "labels", "class", "classname"},
+    "site": {"site", "siteid"},
+    "split": {"split"},
+    "group": {"group", "groupid", "patient", "patientid", "subject", "subjectid"},
+}
+# These count only where no usual heading is there.
+LIKELY = {
+    "path": {"imageid", "imagename", "imagefile", "img", "imgid", "imgpath", "imgname", "id"},
+    "label": {"target", "category", "diagnosis", "dx", "classid", "classlabel", "labelname"},
+    "split": {"set", "subset", "partition", "datasplit", "splits", "traintest", "traintestsplit"},
+}
+LIKELY["path"] |= {"idcode", "fname", "filenames", "paths", "images"}
+FLAGS = {"0": False, "0.0": False, "false": False, "no": False, "": False}
+FLAGS |= {"1": True, "1.0": True, "true": True, "yes": True}
+MOST_SPLITS = 1000  # distinct cells, as in train_0, train_1...
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """How the user asks for manifests to be read."""
+
+    named: ColumnsConfig = field(default_factory=ColumnsConfig)
+    images: str | None = None
+    rules: int = 2
+    insist: bool = True  # a named column that a table lacks is a mistake
+
+    @classmethod
+    def by(cls, cfg: DataConfig) -> "Wanted":
+        images = cfg.images and str(Path(cfg.images).expanduser().resolve())
+        return cls(cfg.columns, images, cfg.rules)
+
+    def headings(self, role: str) -> set[str]:
+        name = getattr(self.named, role)
+        likely = LIKELY[role] if self.rules > 1 and role == "label" else set()
+        return USUAL[role] | likely | ({key(str(name))} if name else set())
+
+
+class Columns:
+    """Gives each role its column, and keeps track of those that are left."""
+
+    def __init__(self, table: Table, wanted: Wanted) -> None:
+        self.table, self.wanted = table, wanted
+        self.notes: list[str] = []
+        self.named = {role: self._named(role) for role in USUAL}  # [] says that there is none
+        self.free = [i for i in range(len(table.header)) if i not in _all(self.named)]
+
+    def _named(self, role: str) -> list[int] | None:
+        if (name := getattr(self.wanted.named, role)) is None:
+            return None
+        header, name = self.table.header, canonical(str(name))
+        if name.lower() == "none":
+            return []
+        found = [i for i, cell in enumerate(header) if canonical(cell) == name]
+        found = found or [i for i, cell in enumerate(header) if key(canonical(cell)) == key(name)]
+        if len(found) != 1 and self.wanted.insist:
+            message = f"data.columns.{role}={name!r} must be one of the columns {some(header, 30)}"
+            if role in ("path", "label"):  # a table of test images may have no labels
+                raise NoManifest(message, lists_images=True)
+            raise FedQuadError(message)
+        return found if len(found) == 1 else None
+
+    def headed(self, keys: set[str]) -> list[int]:
+        return [i for i in self.free if key(self.table.header[i]) in keys]
+
+    def usual(self, role: str) -> list[int]:
+        """The column that the user named, or else those with the role's usual headings."""
+        named = self.named[role]
+        return (self.headed({role}) or self.headed(USUAL[role])) if named is None else named
+
+    def take(self, role: str, found: list[int]) -> list[str] | None:
+        """The cells of the column in `found`. Several will do if they say the same."""
+        if not found:
+            return None
+        header, columns = self.table.header, self.table.columns
+        if any(columns[i] != columns[found[0]] for i in found[1:]):
+            raise FedQuadError(
+                f"the columns {some([header[i] for i in found])} could each be the {role}: name one"
+                f" with data.columns.{role}"
+            )
+        self.free = [i for i in self.free if i not in found]
+        if key(header[found[0]]) != role:
+            self.notes.append(f"The column {header[found[0]]!r} is read as the {role}")
+        return columns[found[0]]
+
+    def paths(self, finder: Finder) -> list[str]:
+        """By the heading, or else the column that names the most images on disk."""
+        found, columns = self.usual("path"), self.table.columns
+        if len(found) != 1 and self.named["path"] is None:
+
+            def evidence(i: int) -> tuple[bool, bool, bool, bool, int]:
+                cells = sample(columns[i])
+                known = {cell for cell in cells if finder.knows(cell)}
+                return (
+                    2 * len(known) > len(cells),
+                    any(map(has_suffix, cells)),
+                    key(self.table.header[i]) in LIKELY["path"],
+                    len(known) == len(cells),
+                    sum("/" in cell for cell in known),
+                )
+
+            scores = {i: evidence(i) for i in found or self.free if self.table.header[i]}
+            best = max(scores.values(), default=(False,))
+            found = [i for i, score in scores.items() if score == best and any(score)] or found
+        if (cells := self.take("path", found)) is None:
+            raise NoManifest(self._which("path"))
+        return cells
+
+    def labels(self) -> list[str]:
+        found = self.usual("label")
+        if not found and self.named["label"] is None:
+            flags = [i for i in self.free if self._flags(i) and self.table.header[i]]
+            found = [i for i in self.headed(LIKELY["label"]) if not self._one_hot(flags, i)]
+            if not found and len(flags) > 1 and (self.table.headed or len(flags) > 2):
+                return self._from_one_hot(flags)
+            if not self.table.headed:
+                found = [i for i in self.free if not self._speaks_of_splits(i)] or self.free
+        if (cells := self.take("label", found)) is None:
+            raise NoManifest(self._which("label"), lists_images=True)
+        if not any(cells):
+            raise NoManifest(f"line {self.table.lines[0]} has no label, nor has any other", True)
+        return cells
+
+    def _flags(self, i: int) -> bool:
+        cells = self.table.columns[i]
+        return any(cells) and all(cell.lower() in FLAGS for cell in set(cells))
+
+    def _set_in(self, places: list[int]) -> list[list[int]]:
+        """For each row, which of these columns of 0 and 1 have a 1."""
+        rows = zip(*(self.table.columns[i] for i in places), strict=True)
+        return [[i for i, c in zip(places, row, strict=True) if FLAGS[c.lower()]] for row in rows]
+
+    def _one_hot(self, places: list[int], among: int) -> bool:
+        several = among in places and len(places) > 1
+        return several and all(len(row) == 1 for row in self._set_in(places))
+
+    def _from_one_hot(self, places: list[int]) -> list[str]:
+        header = self.table.header
+        if not self._one_hot(places, places[0]):  # else `train` is one of the classes
+            places = [i for i in places if not _flagged_split(header[i])] or places
+        rows = self._set_in(places)
+        for line, row in zip(self.table.lines, rows, strict=True):
+            if len(row) != 1:
+                raise FedQuadError(
+                    f"line {line} has a 1 under {some([header[i] for i in row]) or 'no class'}."
+                    " One-hot columns need exactly one, as multi-label data is not supported. To"
+                    " learn a single column, name it with data.columns.label"
+                )
+        self.free = [i for i in self.free if i not in places]
+        self.notes.append(f"Read as one-hot labels: {some([header[i] for i in places])}")
+        return [header[i] for (i,) in rows]
+
+    def splits(self) -> list[str] | None:
+        """Each row's split. A column of train and test is the split, whatever its heading."""
+        found, header, columns = self.usual("split"), self.table.header, self.table.columns
+        if not found and self.named["split"] is None and self.wanted.rules > 1:
+            found = [i for i in self.free if self._speaks_of_splits(i)]
+        for i in found:
+            columns[i] = self._as_splits(header[i], columns[i])
+        return self.take("split", found)
+
+    def _speaks_of_splits(self, i: int) -> bool:
+        heading, cells = self.table.header[i], set(self.table.columns[i])
+        if len(cells) > MOST_SPLITS:
+            return False
+        if _flagged_split(heading) and self._flags(i):
+            return True
+        said = set(splits_of(sorted(cells)) or map(split_of, cells)) - {None, UNLABELLED}
+        if key(heading) in LIKELY["split"]:  # codes such as 0, 1 and 2 need explaining
+            return bool(said) or 1 < len(cells) <= 3
+        return ("train" in said and (len(said) > 1 or len(cells) == 1)) or said == {"val", "test"}
+
+    def _as_splits(self, heading: str, cells: list[str]) -> list[str]:
+        names = sorted(set(cells))
+        flagged = _flagged_split(heading)
+        if flagged and all(name.lower() in FLAGS for name in names):
+            other = "test" if flagged == "train" else "train"
+            return [flagged if FLAGS[cell.lower()] else other for cell in cells]
+        meanings = dict(zip(names, splits_of(names) or map(split_of, names), strict=True))
+        splits = [meanings[cell] or "" for cell in cells]
+        if "" in splits:
+            row = splits.index("")
+            said = (
+                "missing" if is_missing(cells[row]) else f"{cells[row]!r}, not train, val or test"
+            )
+            raise FedQuadError(
+                f"line {self.table.lines[row]}: the split is {said}. If the column {heading!r} is"
+                " not the split, set data.columns.split to the one that is, or to none"
+            )
+        return splits
+
+    def _which(self, role: str) -> str:
+        return (
+            f"none of the columns {some(self.table.header, 30)} is known to hold the {role}: name"
+            f" it with data.columns.{role}"
+        )
+
+
+def _all(named: dict[str, list[int] | None]) -> set[int]:
+    return {i for places in named.values() for i in places or ()}
+
+
+def _flagged_split(heading: str) -> str | None:
+    """The split that a column of 0 and 1 marks, as is_valid or is_training_image do."""
+    split = split_of("".join(word for word in words(heading) if word not in ("is", "in", "for")))
+    return None if split == UNLABELLED else split

@@ -1,0 +1,150 @@
+"""From a manifest's cells to the image files on this disk."""
+
+import filecmp
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from itertools import takewhile
+from pathlib import Path
+
+from fedquad_flwr.data.dataset import canonical, some
+from fedquad_flwr.data.split_names import split_in
+from fedquad_flwr.data.walk import SUFFIXES, walk_images
+from fedquad_flwr.errors import FedQuadError
+
+SAMPLE = 20  # cells that are tried to see how a column names its files
+
+
+def has_suffix(cell: str) -> bool:
+    return cell.lower().endswith(SUFFIXES)
+
+
+def sample(cells: Sequence[str]) -> Sequence[str]:
+    return cells[:: max(1, len(cells) // SAMPLE)]
+
+
+class Finder:
+    """Finds images at or under `root`. It searches only if a path doesn't lead straight to one."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def direct(self, cell: str) -> str:
+        """A manifest made on Windows or a Mac may spell a path another way than this disk does."""
+        path = os.path.join(self.root, cell)  # noqa: PTH118 (pathlib takes several times as long)
+        if ("\\" in cell or not cell.isascii()) and not _is_file(path):
+            slashed = os.path.join(self.root, cell.replace("\\", "/"))  # noqa: PTH118
+            spellings = [unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")]
+            path = next(filter(_is_file, spellings), spellings[0])
+        return os.path.normpath(path)
+
+    def names(self) -> str:
+        """The paths of all the images, as evidence of how words are spelt."""
+        return " ".join(path for paths in self._by_stem.values() for path in paths)
+
+    def knows(self, cell: str) -> bool:
+        """Whether some image has this cell's file name."""
+        return bool(cell) and (_is_file(self.direct(cell)) or bool(self._ending(_parts(cell)[-1:])))
+
+    def locate(self, cells: list[str], hints: Callable[[int], list[str]]) -> tuple[list[str], str]:
+        """Each cell's file, and a note if they had to be searched for.
+
+        `hints(i)` are the split, site and label of row i: they choose among files of one name.
+        A few missing files are left for decoding to name.
+        """
+        if all(_is_file(self.direct(cell)) for cell in sample(cells)) and all(
+            map(has_suffix, cells)
+        ):
+            return list(map(self.direct, cells)), ""
+        skip = self._foreign_parts(cells)
+        paths, missing, note = [], [], ""
+        for i, cell in enumerate(cells):
+            path = self.direct(cell)
+            if _is_file(path):
+                pass
+            elif found := self._ending(_parts(cell)[skip:]):
+                path = found[0] if len(found) == 1 else _choose(cell, found, hints(i), self.root)
+                note = note or f"Images are found by name: {cell!r} is {path!r}"
+            else:
+                missing.append(cell)
+            paths.append(path)
+        if 2 * len(missing) > len(cells):
+            raise FedQuadError(
+                f"{len(missing):,} of its {len(cells):,} images are not at or under {self.root}:"
+                f" {some(missing, 3)}. Set data.images to their folder"
+            )
+        return paths, note
+
+    def _foreign_parts(self, cells: list[str]) -> int:
+        """How many leading folders all the paths share that belong to another machine."""
+        tried = [_parts(cell) for cell in sample(cells)]
+        if any(_is_file(self.direct(cell)) for cell in sample(cells)):
+            return 0
+        folders = {tuple(_parts(cell)[:-1]) for cell in cells}
+        levels = zip(*folders, strict=False)
+        shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+        for skip in range(len(shared) + 1):
+            if found := [path for parts in tried for path in self._ending(parts[skip:])]:
+                # train/cat/1.png is not test/cat/1.png.
+                splits = {split_in(part) for part in _parts(found[0].removeprefix(self.root))[:-1]}
+                dropped = split_in(shared[skip - 1]) if skip else None
+                return 0 if dropped and splits - {None} and dropped not in splits else skip
+        return 0
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for path in walk_images(self.root, strict=False):
+            found[_loose(path.rpartition(os.sep)[2].rpartition(".")[0])].append(path)
+        return found
+
+    def _ending(self, parts: list[str]) -> list[str]:
+        """The images whose paths end with `parts`, the last of which may lack its suffix."""
+        if not parts:
+            return []
+        *folders, name = parts
+        stem, _, suffix = name.rpartition(".") if has_suffix(name) else (name, "", "")
+        found = self._by_stem.get(_loose(stem), [])
+        if suffix:
+            found = [path for path in found if path.lower().endswith(f".{suffix.lower()}")]
+        if folders:
+            wanted = _loose_folder("/".join(["", *folders]))
+            found = [p for p in found if _loose_folder(p.rpartition(os.sep)[0]).endswith(wanted)]
+        if len(found) > 1:
+            found = [path for path in found if Path(path).stem == stem] or found
+        return found
+
+
+def _is_file(path: str) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (pathlib is slower, and raises on a long name)
+
+
+def _parts(cell: str) -> list[str]:
+    return [part for part in cell.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def _loose(name: str) -> str:
+    """Without what copying to Windows, or a spreadsheet's numbers, would change."""
+    if number := re.fullmatch(r"0*([0-9]+)(\.0)?", name):
+        return number[1]
+    return canonical(name).casefold().replace(" ", "_")
+
+
+_loose_folder = lru_cache(2**16)(_loose)
+
+
+def _choose(cell: str, found: list[str], hints: list[str], root: str) -> str:
+    """The one of several files that a row means: by its folders, or as all are the same."""
+    for hint in hints:
+        folders = (_parts(path.removeprefix(root))[:-1] for path in found)
+        fits = [any(hint in (name, split_in(name)) for name in each) for each in folders]
+        found = [path for path, fit in zip(found, fits, strict=True) if fit] or found
+    if not all(filecmp.cmp(found[0], other, shallow=False) for other in found[1:]):
+        raise FedQuadError(
+            f"{cell!r} could be {some(found, 3)}. Set data.images to the right folder, or write"
+            " more of each path"
+        )
+    return found[0]

@@ -1,0 +1,135 @@
+"""One table's rows: each cell checked and tidied, and each image found."""
+
+import os
+import re
+from dataclasses import dataclass
+from itertools import compress
+from typing import NamedTuple
+
+from fedquad_flwr.data.dataset import canonical, some
+from fedquad_flwr.data.labels import is_missing
+from fedquad_flwr.data.split_names import UNLABELLED, split_of
+from fedquad_flwr.data.tables.columns import Columns
+from fedquad_flwr.data.tables.groups import find_groups
+from fedquad_flwr.data.tables.locate import Finder
+from fedquad_flwr.errors import FedQuadError
+
+CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f]")
+POINT_ZERO = re.compile(r"^(-?[0-9]+)[.,]00?$")  # as pandas writes whole numbers
+WAYS_OUT = {
+    "label": ". If that is a class, rename it",
+    "site": ". To do without sites, set data.columns.site=none",
+    "group": ". If such images stand alone, name the column with data.columns.group",
+}
+
+
+@dataclass
+class Part:
+    """One sheet of one file, with its path and label columns found."""
+
+    name: str
+    split: str | None  # what its sheet, file or folder is named for
+    finder: Finder
+    columns: Columns
+    paths: list[str]
+    labels: list[str]
+
+
+class Rows(NamedTuple):
+    cells: dict[str, list[str]]  # by role: path, label, split, and perhaps site and group
+    lines: list[int]
+
+
+def read_paths(part: Part) -> list[str]:
+    cells = _cleaned("path", part.paths, part.columns.table.lines)
+    return part.finder.locate(cells, lambda _: [part.split or ""])[0]
+
+
+def read_rows(part: Part, alone: bool) -> Rows:
+    """A table that isn't `alone` holds the split that it is named for."""
+    columns, rules = part.columns, part.columns.wanted.rules
+    sites, given = columns.take("site", columns.usual("site")), columns.splits()
+    splits = given or ["train" if alone else str(part.split)] * len(part.paths)
+    groups = find_groups(columns, part.labels, drawn=alone and not {"val", "test"} & set(splits))
+    if groups and columns.named["group"]:  # then an image without one stands alone
+        pairs = zip(groups, part.paths, strict=True)
+        groups = [f"only {path}" if is_missing(group) else group for group, path in pairs]
+    if unused := [columns.table.header[i] for i in columns.free if columns.table.header[i]]:
+        columns.notes.append(f"Columns that are not used: {some(unused)}")
+    found = {"path": part.paths, "label": part.labels, "split": splits}
+    found |= {role: cells for role, cells in (("site", sites), ("group", groups)) if cells}
+    found, lines = _labelled(Rows(found, columns.table.lines), part)
+    cells = {role: _cleaned(role, values, lines, rules) for role, values in found.items()}
+    if rules == 1:
+        return Rows(cells | {"path": list(map(part.finder.direct, cells["path"]))}, lines)
+
+    def hints(row: int) -> list[str]:
+        split = cells["split"][row] if given else part.split or ""
+        return [split, *(cells[role][row] for role in ("site", "label") if role in cells)]
+
+    paths, note = part.finder.locate(cells["path"], hints)
+    columns.notes += [note] if note else []
+    rows = Rows(cells | {"path": paths}, lines)
+    if alone and not given and columns.named["split"] is None:
+        rows.cells["split"] = _splits_by_folder(rows, part)
+    return rows
+
+
+def _labelled(rows: Rows, part: Part) -> Rows:
+    """Without the images that a split, or a one-hot column, sets apart as unlabelled."""
+    apart = {name for name in part.columns.table.header if split_of(name) == UNLABELLED}
+    pairs = zip(rows.cells["split"], part.labels, strict=True)
+    if all(kept := [split != UNLABELLED and label not in apart for split, label in pairs]):
+        return rows
+    if not any(kept):
+        raise FedQuadError("all its images are unlabelled")
+    part.columns.notes.append(f"Left out {kept.count(False):,} unlabelled images of {part.name}")
+    cells = {role: list(compress(values, kept)) for role, values in rows.cells.items()}
+    return Rows(cells, list(compress(rows.lines, kept)))
+
+
+def _splits_by_folder(rows: Rows, part: Part) -> list[str]:
+    """Without a split column, images in train/ and test/ are still split that way."""
+    folders = [path.rpartition(os.sep)[0] for path in rows.cells["path"]]
+    shared = len(os.path.commonpath(set(map(os.path.abspath, folders))))
+    meanings = {}
+    places = list(zip(folders, rows.cells["label"], strict=True))
+    for folder, label in set(places):
+        names = os.path.abspath(folder)[shared:].split(os.sep)  # noqa: PTH100, PTH206
+        named = (split_of(name) for name in names if name != label)
+        meanings[folder, label] = next(
+            (each for each in named if each not in (None, UNLABELLED)), ""
+        )
+    if not {"val", "test"} & set(meanings.values()):
+        return rows.cells["split"]
+    if "" in meanings.values() or "train" not in meanings.values():
+        raise FedQuadError(
+            "some of its images are in a test or val folder, and no column gives the split. Add"
+            " one, or set data.columns.split=none to ignore the folders"
+        )
+    part.columns.notes.append("The split is read from the images' folders")
+    return [str(meanings[place]) for place in places]
+
+
+def _cleaned(role: str, cells: list[str], lines: list[int], rules: int = 2) -> list[str]:
+    """Each distinct cell is checked and tidied once."""
+    clean = {}
+    for cell in dict.fromkeys(cells):
+        if rules > 1 and is_missing(cell):
+            said = f" (it says {cell!r})" if cell else ""
+            way_out = WAYS_OUT.get(role, "") if cell or role != "label" else ""
+            raise FedQuadError(
+                f"line {lines[cells.index(cell)]} has no {role}{said}: fill it in, or delete the"
+                f" row{way_out}"
+            )
+        if CONTROL.search(cell):
+            raise FedQuadError(
+                f"line {lines[cells.index(cell)]}: the {role} {cell[:40]!r} holds a line break or"
+                " a control character. Is a quote left open?"
+            )
+        # spreadsheets.write_rows guards a formula with an apostrophe.
+        text = cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
+        if role != "path":
+            text = canonical(POINT_ZERO.sub(r"\1", " ".join(text.split())))
+        clean[cell] = text
+    return [clean[cell] for cell in cells]
