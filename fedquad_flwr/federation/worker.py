@@ -34,7 +34,6 @@ from fedquad_flwr.training.visit import ClientVisit
 
 log = logging.getLogger(__name__)
 
-TRAINING_CODE = ("models", "objectives", "methods", "training", "federation")
 GEOMETRY_IMAGES = 1000
 
 
@@ -74,7 +73,7 @@ class Worker:
         self.dataset(task)
         device = choose_device(task.cfg.runtime.device)
         precision = choose_precision(task.cfg.runtime.precision, device)
-        code = fingerprint(*TRAINING_CODE)
+        code = fingerprint()
         return Reply({"device": device, "precision": precision, "cores": self.cores, "code": code})
 
     def on_train(self, task: Task) -> Reply:
