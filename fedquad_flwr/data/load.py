@@ -42,6 +42,8 @@ def load_dataset(cfg: DataConfig) -> Dataset:
         path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
         cfg = replace(cfg, path=str(path))
     dataset = _cached(cfg, find_source(cfg))
+    if cfg.range and not dataset.range:
+        log.info("data.range changes nothing here: 8-bit images keep their pixels")
     return replace(dataset, range=None) if cfg.rules == 1 else dataset
 
 

@@ -35,6 +35,9 @@ def extent(values: np.ndarray, visible: np.ndarray | None = None) -> Extent:
     some = values[::step, ::step]
     some = (some if visible is None else some[visible[::step, ::step]]).astype(np.float64).ravel()
     some = some[np.abs(some) < HUGE]
+    for end in (some.min(initial=0), some.max(initial=0)):  # a no-data value of its maker's own
+        if abs(end) > 65535 and 0 < np.abs(some[some != end]).max(initial=0) < abs(end) / 100:
+            some = some[some != end]
     few = max(len(some) // 200, min(4, len(some) // 32))
     return _without_outliers(some, some, few, 1) if len(some) else (math.nan, math.nan)
 

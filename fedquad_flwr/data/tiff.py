@@ -103,5 +103,9 @@ def _as_tagged(values: np.ndarray, page: Any) -> Samples:
         return Samples(table.astype(np.uint8)[values[..., 0].astype(np.intp)], opacity)
     if page.photometric == PHOTOMETRIC.RGB:
         values = values[..., :3]
-    known = values.itemsize > 1 and "GDAL_NODATA" in page.tags
-    return Samples(values, opacity, missing=values == page.nodata if known else None)
+    missing = None
+    # Not `page.nodata`, which is 0 where tifffile doubts the type, as for 1700 in int16.
+    if values.itemsize > 1 and (text := page.tags.valueof("GDAL_NODATA")):
+        with np.errstate(over="ignore"):
+            missing = values == float(text.replace(",", "."))
+    return Samples(values, opacity, missing=missing)

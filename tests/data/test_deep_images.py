@@ -101,6 +101,7 @@ def test_8_bit_images_and_fractions_keep_their_scale_beside_deep_ones(tmp_path):
         ("uint16", 0, 30, 0),
         ("int16", -32768, 200, 0),
         ("int16", -9999, 100, 0),
+        ("int32", -(10**7), 100, 0),
         ("float32", np.nan, 100, 0),
         ("float32", np.inf, 5, 255),
         ("float32", -3.4e38, 100, 0),
@@ -109,7 +110,7 @@ def test_8_bit_images_and_fractions_keep_their_scale_beside_deep_ones(tmp_path):
 )
 def test_hot_pixels_and_no_data_cost_no_contrast(tmp_path, dtype, odd, count, seen):
     values, expected = (RAMP * 2 + 9000).astype(dtype), RAMP.copy()
-    where = (RAMP > 10) & (RAMP - 10 <= count)  # neither the darkest nor the brightest
+    where = np.isin(RAMP, range(10, 10 + count))  # neither the darkest nor the brightest
     values[where], expected[where] = odd, seen
     save(tmp_path / "a/0.tif", values)
     save(tmp_path / "a/1.tif", np.full_like(values, odd if count >= 100 else 9000))
