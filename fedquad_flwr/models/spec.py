@@ -18,6 +18,7 @@ class ModelSpec:
     readout: str = "none"  # else the embedding layer reads `Network.read_out`
     range: tuple[float, ...] | None = None  # the stored values that are black and white
     temperature: float | None = None  # divides the logits; None: not calibrated
+    backbone_size: int | None = None  # images are enlarged to this, which the backbone takes whole
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "ModelSpec":
