@@ -35,9 +35,6 @@ def extent(values: np.ndarray, visible: np.ndarray | None = None) -> Extent:
     some = values[::step, ::step]
     some = (some if visible is None else some[visible[::step, ::step]]).astype(np.float64).ravel()
     some = some[np.abs(some) < HUGE]
-    for end in (some.min(initial=0), some.max(initial=0)):  # a no-data value of its maker's own
-        if abs(end) > 65535 and 0 < np.abs(some[some != end]).max(initial=0) < abs(end) / 100:
-            some = some[some != end]
     few = max(len(some) // 200, min(4, len(some) // 32))
     return _without_outliers(some, some, few, 1) if len(some) else (math.nan, math.nan)
 
@@ -106,6 +103,13 @@ def _without_outliers(lows: np.ndarray, highs: np.ndarray, few: int, reach: int)
     The `few` at either end are left out if they lie over `reach` times the others' span away.
     No-data values are left out however many they are, unless they are near the others.
     """
+    for end in (lows.min(), highs.max()):  # a no-data value that its maker chose
+        others = (lows != end) | (highs != end)
+        if (
+            abs(end) > 65535
+            and 0 < np.abs([lows, highs])[:, others].max(initial=0) < abs(end) / 100
+        ):
+            lows, highs = lows[others], highs[others]
     marked = np.isin(lows, (0, *NO_DATA)) & np.isin(highs, (0, *NO_DATA))
     if marked.all():
         low, high = lows.min(), highs.max()
