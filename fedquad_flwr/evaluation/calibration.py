@@ -17,6 +17,7 @@ from fedquad_flwr.evaluation.classifiers import centre_logits, in_pieces
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import subsample
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.tensors import Tensors
 
 TEMPERATURES = 2.0 ** np.arange(-12, 16.5, 0.5)  # those that are tried
@@ -33,6 +34,13 @@ def classifier(network: Network, centres: Tensor | None) -> Classifier:
         return network.head
     assert centres is not None
     return partial(centre_logits, centres=centres.to(network.mean.device))
+
+
+def calibrated(logits: Tensor, spec: ModelSpec) -> Tensor:
+    """Logits in the same order, whose softmax is the model's confidence."""
+    if spec.power != 1:
+        logits = -_lags(logits).pow(spec.power)
+    return logits / (spec.temperature or 1.0)
 
 
 def no_confidence_sums() -> Tensors:
@@ -91,6 +99,11 @@ def calibration_error(sums: Tensors) -> float | None:
 def total(parts: list[Tensors], zero: Tensors) -> Tensors:
     """The sum of the parts under each name that `zero` has."""
     return {name: sum((part[name] for part in parts), start) for name, start in zero.items()}
+
+
+def _lags(logits: Tensor) -> Tensor:
+    """How far each logit is below its image's largest."""
+    return logits.amax(1, keepdim=True) - logits
 
 
 def _judged(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.calibration import calibrated
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.inference.model import Model
 from fedquad_flwr.seeds import generator
@@ -32,7 +33,7 @@ class _Classifier(nn.Module):
             assert self.centres is not None
             squares = (embedding[:, None] - self.centres).square().sum(2)
             logits = -squares.masked_fill(self.centres[:, 0].isnan(), torch.inf)
-        logits = logits / (self.network.spec.temperature or 1.0)
+        logits = calibrated(logits, self.network.spec)
         return logits.argmax(1), logits.softmax(1), embedding
 
 

@@ -19,6 +19,7 @@ class ModelSpec:
     range: tuple[float, ...] | None = None  # the stored values that are black and white
     temperature: float | None = None  # divides the logits; None: not calibrated
     backbone_size: int | None = None  # images are enlarged to this, which the backbone takes whole
+    power: float = 1.0  # each logit's distance from the largest is raised to it, to calibrate
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "ModelSpec":
