@@ -19,7 +19,7 @@ from fedquad_flwr.tensors import Tensors
 
 def encode_task(task: Task) -> RecordDict:
     # The server's paths are nobody else's business.
-    data = replace(task.cfg.data, path=None, cache=None)
+    data = replace(task.cfg.data, path=None, images=None, cache=None)
     cfg = replace(task.cfg, data=data, output=None, resume=None)
     return _encode(asdict(replace(task, cfg=cfg, tensors={})), task.tensors)
 

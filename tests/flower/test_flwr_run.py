@@ -5,6 +5,11 @@ import shutil
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+SAYS_SO = """
+def train(*given, quietly=train):
+    __import__("logging").getLogger(__name__).info("a worker trains")
+    return quietly(*given)
+"""
 
 
 def checkout(path):
@@ -20,6 +25,8 @@ def test_flwr_run(tmp_path, monkeypatch, command, read_run, drive, free_port, of
     monkeypatch.setenv("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", free_port())
     monkeypatch.setenv("FLWR_LOCAL_CONTROL_API_PORT", free_port())
     monkeypatch.setenv("UV_OFFLINE", "1")
+    (scratch := tmp_path / ("too long for a socket " * 5).strip()).mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
     first, second = checkout(tmp_path / "first"), checkout(tmp_path / "second")
 
     def flwr_run(folder, overrides="", *flags):
@@ -34,10 +41,13 @@ def test_flwr_run(tmp_path, monkeypatch, command, read_run, drive, free_port, of
 
     # The daemon still stands in the first checkout, whose clients would now fail.
     (first / "fedquad_flwr/training/loop.py").write_text("raise SystemExit('stale code')")
+    with (second / "fedquad_flwr/training/loop.py").open("a") as loop:
+        loop.write(SAYS_SO)
     settings = [*quick, "method=moon", "participation=0.3", "rounds=3"]
     nodes = ("--federation-config", "num-supernodes=40")
     log = flwr_run(second, " ".join([*settings, "output=here"]), *nodes)
     assert log.endswith(f"Results are in {second / 'here'}") and not (first / "here").exists()
+    assert "a worker trains" in log
     assert read_run(second / "here").model == drive(*settings, "runtime.nodes=2").model
 
     log = flwr_run(second, "data=custom data.path=nowhere output=failed")
