@@ -1,20 +1,25 @@
 """Backbones by name. Each maps normalised images to one feature vector an image."""
 
+import math
 import re
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fedquad_flwr.data.limits import check_shape
+from fedquad_flwr.data.limits import MAX_SIZE, check_shape
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.cnn import PaperCNN
 from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.models.windows import EdgeDropped, WholeImage
 
 SMALL_STEM_UP_TO = 64  # pixels a side; ImageNet's stem would leave these 16 x 16 at most
 NORM_GROUPS = 32
+STRIDES = (2, 4, 7, 8, 14, 16, 28, 32, 56, 64, 128)  # the usual patches, and products of strides
+WRONG_SIZE = (RuntimeError, AssertionError, ValueError, IndexError, ZeroDivisionError)  # from timm
 
 
 def build_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
@@ -45,6 +50,34 @@ def pretrained_normalisation(
         return tuple(255 * value for value in fitted)
 
     return per_channel(settings.mean), per_channel(settings.std)
+
+
+@cache
+def fitted_size(backbone: str, size: int, channels: int) -> int | None:
+    """The side to enlarge images to, if at their own the backbone would fail or miss a part.
+
+    Our own backbones pad their input, and see all of it at any size.
+    """
+    if not backbone.startswith("timm/"):
+        return None
+    settings = _timm_settings(backbone)
+    native = settings.input_size[-1]
+    sides = {stride * math.ceil(size / stride) for stride in (1, *STRIDES)}
+    sides |= {side for side in range(native % 32, max(native, size + 31) + 1, 32) if side >= size}
+    sides.add(native * math.ceil(size / native))
+    model, runs = None, []
+    for side in sorted(sides):
+        with suppress(FedQuadError, *WRONG_SIZE), torch.random.fork_rng(devices=[]):
+            if model is None or settings.fixed_input_size:
+                model = _create(backbone, side, channels, pretrained=False)
+            try:
+                with WholeImage():
+                    _features(model, side, channels)
+                return None if side == size else side
+            except EdgeDropped:
+                runs.append(side)
+    # Some networks trim a rim at every size, and were pretrained so.
+    return next((side for side in runs if side >= native and side != size), None)
 
 
 def _resnet18(spec: ModelSpec, norm: Any) -> tuple[nn.Module, int]:
@@ -80,29 +113,41 @@ def _timm_settings(backbone: str) -> Any:
 
 
 def _timm_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
+    side = spec.backbone_size or spec.size
     check_shape(spec.size, spec.channels)  # before an image of that shape is made below
-    settings = _timm_settings(spec.backbone)
+    if not spec.size <= side <= 2 * MAX_SIZE:
+        raise FedQuadError(f"{spec.backbone} can't enlarge images of {spec.size} pixels to {side}")
+    model = _create(spec.backbone, side, spec.channels, pretrained)
+    try:
+        features = _features(model, side, spec.channels)
+    except WRONG_SIZE as error:
+        raise FedQuadError(
+            f"{spec.backbone} can't take images of {spec.size} pixels: set"
+            f" data.size={_timm_settings(spec.backbone).input_size[-1]}"
+        ) from error
+    if side != spec.size:  # a hook, so that the weights keep timm's names
+        model.register_forward_pre_hook(partial(_enlarged, side))
+    return model.train(), features
+
+
+def _create(backbone: str, side: int, channels: int, pretrained: bool) -> nn.Module:
+    settings = _timm_settings(backbone)
     import timm
 
     # A transformer's position embedding is made for one size, and timm resamples it.
-    sized: dict[str, Any] = {"img_size": spec.size} if settings.fixed_input_size else {}
+    sized: dict[str, Any] = {"img_size": side} if settings.fixed_input_size else {}
+    name = backbone.removeprefix("timm/")
     try:
-        model = timm.create_model(
-            spec.backbone.removeprefix("timm/"),
-            pretrained=pretrained,
-            num_classes=0,
-            in_chans=spec.channels,
-            **sized,
-        )
+        return timm.create_model(name, pretrained, num_classes=0, in_chans=channels, **sized)
     except Exception as error:  # the download's errors share no type
         cause = str(error).strip().partition("\n")[0]
-        raise FedQuadError(f"model.backbone: can't load {spec.backbone} ({cause})") from error
-    try:
-        with torch.no_grad():
-            features = model.eval()(torch.zeros(1, spec.channels, spec.size, spec.size)).shape[1]
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise FedQuadError(
-            f"{spec.backbone} can't take images of {spec.size} pixels: set"
-            f" data.size={settings.input_size[-1]}"
-        ) from error
-    return model.train(), features
+        raise FedQuadError(f"model.backbone: can't load {backbone} ({cause})") from error
+
+
+@torch.no_grad()
+def _features(model: nn.Module, side: int, channels: int) -> int:
+    return model.eval()(torch.zeros(1, channels, side, side)).shape[1]
+
+
+def _enlarged(side: int, model: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return nn.functional.interpolate(inputs[0], (side, side), mode="bilinear")

@@ -3,12 +3,12 @@ import torch
 from torch import nn
 
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.models.backbones import build_backbone, pretrained_normalisation
+from fedquad_flwr.models.backbones import build_backbone, fitted_size, pretrained_normalisation
 from fedquad_flwr.models.spec import ModelSpec
 
 
-def build(name, size=8, channels=3):
-    spec = ModelSpec(name, 8, True, False, ("a", "b"), size, channels, (), ())
+def build(name, size=8, channels=3, **more):
+    spec = ModelSpec(name, 8, True, False, ("a", "b"), size, channels, (), (), **more)
     return build_backbone(spec, pretrained=False)
 
 
@@ -26,6 +26,39 @@ def test_any_size_and_channels_give_a_vector(name, size, channels):
         pytest.importorskip("timm")
     backbone, features = build(name, size, channels)
     assert backbone(torch.randn(2, channels, size, size)).shape == (2, features)
+
+
+def seen(backbone, size):
+    """The pixels that the features depend on."""
+    torch.manual_seed(0)
+    images = torch.randn(8, 3, size, size, requires_grad=True)
+    features = backbone.eval()(images)
+    (features * torch.randn_like(features)).sum().backward()
+    return images.grad.abs().sum((0, 1)) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "fitted"),
+    [
+        ("cnn", 7, None),
+        ("resnet18_gn", 67, None),
+        ("timm/test_efficientnet", 27, None),
+        ("timm/test_vit", 8, 16),
+        ("timm/vit_tiny_patch16_224", 28, 32),
+        ("timm/test_vit", 48, None),
+        ("timm/test_convnext", 50, 64),
+    ],
+)
+def test_every_part_of_the_image_reaches_the_backbone(name, size, fitted):
+    if name.startswith("timm/"):
+        pytest.importorskip("timm")
+    assert fitted_size(name, size, 3) == fitted
+    assert seen(build(name, size, backbone_size=fitted)[0], size).all()
+
+
+def test_a_stored_model_without_a_fitted_size_sees_what_it_was_trained_on():
+    pytest.importorskip("timm")
+    assert seen(build("timm/vit_tiny_patch16_224", 28)[0], 28).sum() == 16 * 16
 
 
 def test_the_small_resnet_is_the_usual_one_for_cifar():
