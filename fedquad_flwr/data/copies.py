@@ -9,7 +9,7 @@ from fedquad_flwr.data.pixel_file import PixelFile
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # what lossy formats keep best
 GRID = 4  # a sketch is the mean brightness of GRID x GRID blocks
 SKETCH_ERROR = 4  # grey levels by which a copy's blocks, and its mean colour, may differ
-PIXEL_ERROR = 0.15  # the same for its pixels, as a share of the picture's own deviation
+PIXEL_ERROR = 0.2  # the same for its pixels, as a share of the picture's own deviation
 CANDIDATES = 4  # the nearest sketches that are compared pixel by pixel
 LOOK_ALIKE = 12  # the neighbour that shows how alike different pictures are in this data
 NEARER = 3  # a copy is this many times nearer than that one
