@@ -15,7 +15,7 @@ from fedquad_flwr.data.listing import Picture
 from fedquad_flwr.data.pixel_range import check_range
 from fedquad_flwr.data.stream import decoded, with_progress
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation.classifiers import centre_logits
+from fedquad_flwr.evaluation.calibration import calibrated, classifier
 from fedquad_flwr.evaluation.embed import GPU_PIXELS, embed
 from fedquad_flwr.inference.inputs import Inputs, pictures
 from fedquad_flwr.models.network import Network
@@ -84,12 +84,7 @@ class Model:
     @torch.no_grad()
     def logits(self, embeddings: Tensor) -> Tensor:
         """By the head, or without one by nearness to the class centres; calibrated if it can be."""
-        if self.network.head is not None:
-            logits = self.network.head(embeddings)
-        else:
-            assert self.centres is not None
-            logits = centre_logits(embeddings, self.centres)
-        return logits / (self.network.spec.temperature or 1.0)
+        return calibrated(classifier(self.network, self.centres)(embeddings), self.network.spec)
 
     def check_classifier(self) -> None:
         if self.network.head is None and (self.centres is None or self.centres.isnan().all()):
