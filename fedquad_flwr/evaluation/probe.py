@@ -1,7 +1,7 @@
 """The linear probe: scikit-learn's LogisticRegression(C=1) on standardised embeddings.
 
 Embeddings are badly conditioned, and plain L-BFGS needs thousands of steps on them. This one
-preconditions with the Hessian's Kronecker factors: one for the features and one for the classes.
+preconditions with an approximation of the Hessian: one for few classes, and one for many.
 """
 
 from collections.abc import Callable
@@ -108,16 +108,47 @@ class _Regression:
         return float(value + (pull * weights).sum() / 2), (gradient + pull).float()
 
     def preconditioner(self, weights: Tensor) -> Preconditioner:
-        """The classes' factor says which are mistaken for which. Many classes keep its diagonal."""
-        few = self.classes <= FEW_CLASSES
+        return (self._by_class if self.classes > FEW_CLASSES else self._kronecker)(weights)
+
+    def _kronecker(self, weights: Tensor) -> Preconditioner:
+        """The Hessian as a product: the features' spread, and which classes are confused."""
 
         def part(chunk: tuple[Tensor, Tensor]) -> list[Tensor]:
-            p = linear(weights, chunk[0]).log_softmax(0).clamp_min_(-20).exp_()
-            return [torch.diag(p.sum(1)) - linear(p, p) if few else (p * (1 - p)).sum(1)]
+            p = _chances(weights, chunk[0])
+            return [torch.diag(p.sum(1)) - linear(p, p)]
 
-        doubt = summed(part, self.chunks, self.device)[0] / len(self.labels)
-        values, axes = torch.linalg.eigh(doubt) if few else (doubt, None)
+        [doubt] = summed(part, self.chunks, self.device)
+        values, axes = torch.linalg.eigh(doubt / len(self.labels))
         curvature = values.clamp_min(0)[:, None] * self.spread + self.penalty.clamp_min(1)
-        if axes is None:
-            return lambda gradient: (gradient / curvature).float()
         return lambda gradient: (axes @ (axes.T @ gradient.double() / curvature)).float()
+
+    def _by_class(self, weights: Tensor) -> Preconditioner:
+        """Each class's own block of the Hessian, taken as diagonal about the class's own centre.
+
+        The centre is the mean of the images that may or may not be of the class.
+        """
+
+        def part(chunk: tuple[Tensor, Tensor]) -> list[Tensor]:
+            x, p = chunk[0], _chances(weights, chunk[0])
+            doubt = (p * (1 - p)).clamp_min_(1e-9)
+            return [linear(doubt, x.T), linear(doubt, x.square().T)]
+
+        sums, squares = summed(part, self.chunks, self.device, "a step of the probe")
+        centres = sums / sums[:, -1:]
+        centres[:, -1] = 0
+        curvature = ((squares - sums * centres).clamp_min(0) + self.penalty).float()
+        centres = centres.float()
+
+        def precondition(gradient: Tensor) -> Tensor:
+            # What is added to every class changes no chance, so the search keeps clear of it.
+            gradient = gradient - gradient.mean(0)
+            step = (gradient - centres * gradient[:, -1:]) / curvature
+            step[:, -1] -= (step * centres).sum(1)
+            return step - step.mean(0)
+
+        return precondition
+
+
+def _chances(weights: Tensor, features: Tensor) -> Tensor:
+    """By class and image, with a floor that keeps out subnormal numbers."""
+    return linear(weights, features).log_softmax(0).clamp_min_(-20).exp_()
