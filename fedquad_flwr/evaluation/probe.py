@@ -40,7 +40,7 @@ def fit_probe(train: Tensor, labels: Tensor, classes: int) -> Callable[[Tensor],
     heartbeat = Heartbeat()
 
     def progress(steps: int, gain: float) -> None:
-        heartbeat.say(f"the probe: step {steps} gains {gain:.0e}, and it ends at {TOLERANCE:.0e}")
+        heartbeat.say(f"the probe, step {steps}: {gain:.0e} left to gain, ends at {TOLERANCE:.0e}")
 
     start = problem.start().float()
     weights = minimise(problem.loss, problem.preconditioner, start, TOLERANCE, progress)

@@ -1,4 +1,6 @@
+import itertools
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import StandardScaler
+from torch.overrides import TorchFunctionMode
 
 from fedquad_flwr.evaluation import classifiers
 from fedquad_flwr.evaluation.probe import fit_probe
@@ -42,6 +45,41 @@ def test_the_probe_is_scikit_learns_logistic_regression(count, classes, spread):
     theirs = LogisticRegression(C=1, solver="newton-cholesky", tol=1e-10).fit(standard, labels)
     ours = fit_probe(points, labels, classes)(points).softmax(1)
     np.testing.assert_allclose(ours, theirs.predict_proba(standard), atol=0.01)
+
+
+def test_the_probe_of_many_classes_with_a_long_tail_is_scikit_learns_too():
+    rng = np.random.default_rng(0)
+    labels = np.r_[np.arange(300), (rng.random(500) ** 3 * 300).astype(int)]
+    points = (rng.normal(size=(300, 4))[labels] * 3 + rng.normal(size=(800, 4))).astype(np.float32)
+    standard = StandardScaler().fit_transform(points.astype(float))
+    theirs = LogisticRegression(C=1, solver="newton-cg", tol=1e-8).fit(standard, labels)
+    ours = fit_probe(torch.tensor(points), torch.tensor(labels), 300)(torch.tensor(points))
+    np.testing.assert_allclose(ours.softmax(1), theirs.predict_proba(standard), atol=0.005)
+
+
+def test_the_probe_shares_no_op_among_threads_which_would_stall_on_busy_cores():
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            threads.add(torch.get_num_threads())
+            return func(*args, **kwargs or {})
+
+    (points, labels), threads, before = blobs(200, 4), set(), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with Watch():
+            fit_probe(points, labels, 4)
+        assert (threads, torch.get_num_threads()) == ({1}, 3)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_slow_probe_logs_its_steps_and_a_quick_one_says_nothing(said, monkeypatch):
+    fit_probe(*blobs(200, 4), 4)
+    assert not said.text
+    seconds = itertools.count(step=6.0)
+    monkeypatch.setattr("fedquad_flwr.evaluation.heartbeat.time", Mock(monotonic=seconds.__next__))
+    fit_probe(*blobs(200, 4), 4)
+    assert "the probe, step 2" in said.text
 
 
 def test_the_probe_on_collapsed_embeddings_gives_the_commonest_class():

@@ -48,6 +48,31 @@ def test_a_light_score_needs_no_training_images_and_no_head_scores_none():
     assert scores.summary(scores.test_centres + 1)["embedding"]["centre_shift"] == pytest.approx(4)
 
 
+@pytest.mark.parametrize("asked", [["knn"], ["head", "probe"], []])
+def test_only_the_scores_asked_for_are_computed(asked):
+    network, dataset = problem()
+    everything = score(network, dataset, None, full=True).summary()["accuracy"]
+    scores = score(network, dataset, None, full=True, scores=asked)
+    assert scores.predictions.keys() - {"head", "centres"} == set(asked) - {"head"}
+    assert scores.summary()["accuracy"] == {
+        name: value if name in asked else None for name, value in everything.items()
+    }
+
+
+def test_the_head_alone_needs_no_training_images_and_no_head_still_gets_centres():
+    assert score(*problem(), np.array([10**9]), full=True, scores=["head"]).train_centres is None
+    assert score(*problem(head=False), None, full=True, scores=[]).predictions.keys() == {"centres"}
+
+
+def test_large_images_go_through_the_network_one_by_one():
+    network, _ = problem()
+    batches = []
+    network.forward = lambda images: batches.append(len(images)) or images[:, 0, :16, 0].float()
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 1024, 1024, 1), np.uint8)
+    assert embed(network, pixels).tolist() == pixels[:, 0, :16, 0].tolist()
+    assert batches == [1] * 9
+
+
 def test_only_the_given_training_images_vote():
     network, dataset = problem()
     scores = score(network, dataset, np.flatnonzero(dataset.train.labels == 2), full=True)
