@@ -39,4 +39,4 @@ def main(argv: list[str]) -> None:
         print("No run has the settings of a cell in the paper's tables.")
     output = args.output or (args.folders[0] if len(args.folders) == 1 else Path("report"))
     report.write(output)
-    print(f"The page, with the tables and figures beside it: {output / 'report.html'}")
+    print("The page, with the tables and figures beside it:", printable(output / "report.html"))

@@ -2,11 +2,12 @@
 
 import io
 import math
+import textwrap
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import matplotlib
@@ -64,6 +65,15 @@ class Plot:
         self.figure.savefig(buffer, format=kind, dpi=200, metadata=undated)
         return buffer.getvalue()
 
+    def standalone(self, context: str) -> "Plot":
+        """With its words drawn under its figure, for a file that is seen without the page."""
+        words = printable(f"{self.title}. {self.caption.strip()} Settings: {context}.")
+        lines = textwrap.wrap(words, int(self.figure.get_figwidth() * 16))
+        _add_strip(self.figure, 0.14 * len(lines) + 0.1)
+        where = self.figure.dpi_scale_trans  # in inches
+        self.figure.text(0.1, 0.08, "\n".join(lines), size=7.5, c="#566172", transform=where)
+        return replace(self, caption="")
+
 
 def panels(
     count: int,
@@ -97,16 +107,22 @@ def add_legend(figure: Figure) -> None:
                 entries[name] = artist
     if not entries:
         return
-    width, height = figure.get_size_inches()
-    across = max(int(width / (0.6 + 0.075 * max(map(len, entries)))), 1)
-    strip = 0.19 * math.ceil(len(entries) / across) + 0.15
-    figure.set_size_inches(width, height + strip)
-    for axes in figure.axes:
-        left, bottom, wide, tall = axes.get_position(original=True).bounds
-        scale = height / (height + strip)
-        axes.set_position((left, 1 - (1 - bottom) * scale, wide, tall * scale))
+    across = max(int(figure.get_figwidth() / (0.6 + 0.075 * max(map(len, entries)))), 1)
+    _add_strip(figure, 0.19 * math.ceil(len(entries) / across) + 0.15)
     names = list(entries)
     figure.legend(entries.values(), names, loc="lower center", ncols=across, frameon=False)
+
+
+def _add_strip(figure: Figure, inches: float) -> None:
+    """Make room below all that is there."""
+    width, height = figure.get_size_inches()
+    figure.set_size_inches(width, height + inches)
+    scale = height / (height + inches)
+    for axes in figure.axes:
+        left, bottom, wide, tall = axes.get_position(original=True).bounds
+        axes.set_position((left, 1 - (1 - bottom) * scale, wide, tall * scale))
+    for legend in figure.legends:
+        legend.set_bbox_to_anchor((0, 1 - scale, 1, scale))
 
 
 def entry(name: str, most: int = 90) -> str:

@@ -40,7 +40,7 @@ def line(axes: Axes, points: Mapping[int, Stat], name: str, index: int) -> None:
 
 def embeddings(axes: Axes, run: Run) -> None:
     """Test embeddings on their first two principal components."""
-    points, labels = run.analysis["embeddings"].astype(np.float64), run.analysis["labels"]
+    points, labels = run.array("embeddings").astype(np.float64), run.array("labels")
     points = np.pad(points - points.mean(0), ((0, 0), (0, 1)))  # one dimension is drawn too
     flat = points @ np.linalg.eigh(points.T @ points)[1][:, [-1, -2]]
     for index in range(min(len(run.classes), len(COLOURS))):

@@ -47,14 +47,15 @@ class Figures:
             others = [each for each in self.study.scenario_keys if each != key]
             skewed = [group for group in self.study.groups if key in group.settings]
             rows = [row for row in arrange(skewed, others) if len(arrange(row, [key])) > 1]
-            if not rows:
+            protocols = [p for p in PROTOCOLS if any(g.stat("accuracy", p) for g in skewed)]
+            if not rows or not protocols:
                 continue
             shown = rows[:MOST_PANELS]
-            figure, all_axes = panels(len(shown) * len(PROTOCOLS))
+            figure, all_axes = panels(len(shown) * len(protocols), len(protocols))
             each_axes = iter(all_axes)
             for groups in shown:
-                for protocol, name in PROTOCOLS.items():
-                    axes = next(each_axes)
+                for protocol in protocols:
+                    axes, name = next(each_axes), PROTOCOLS[protocol]
                     self._skew_panel(axes, groups, key, protocol)
                     title = f"{name}, {label(groups[0].settings, others)}".removesuffix(", ")
                     draw.describe(axes, title, key.removeprefix("partition."), "accuracy (%)")

@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import jinja2
@@ -36,6 +36,14 @@ class Page:
     @cached_property
     def svgs(self) -> dict[str, bytes]:
         return {plot.name: plot.render("svg") for plot in self.plots}
+
+    def standalone(self, context: str) -> "Page":
+        """With figures that each say what they show, and of which settings."""
+        sections = [
+            replace(each, plots=[plot.standalone(context) for plot in each.plots])
+            for each in self.sections
+        ]
+        return replace(self, sections=sections)
 
     def html(self) -> str:
         images = {name: b64encode(svg).decode() for name, svg in self.svgs.items()}

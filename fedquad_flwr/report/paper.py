@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fedquad_flwr.report.paper_results import RESULTS, TITLE
 from fedquad_flwr.report.settings import HEADLINE, Settings, label
-from fedquad_flwr.report.study import PROTOCOLS, Group, Study
+from fedquad_flwr.report.study import PROTOCOLS, Group, Study, shared
 from fedquad_flwr.report.table import Table
 
 # What the paper states for all its runs. What it leaves open, such as the sampler, may be anything.
@@ -92,8 +92,8 @@ def paper_tables(study: Study, whole: bool) -> Iterator[Table]:
         shown = [cell for cell in (ours if whole else matched) if cell.table == number]
         keys = ["data.name", "clients", "partition.alpha"]
         keys += {5: ["participation"], 6: ["method.beta", "method.m1", "method.m2"]}.get(number, [])
-        shared = [key for key in keys if len({cell.settings.get(key) for cell in shown}) == 1]
-        keys = [key for key in keys if key not in shared]
+        same = [key for key in keys if len({cell.settings.get(key) for cell in shown}) == 1]
+        keys = [key for key in keys if key not in same]
         rows = []
         for cell in shown:
             start = [cell.settings["method.name"], label(cell.settings, keys) or "as above"]
@@ -104,8 +104,9 @@ def paper_tables(study: Study, whole: bool) -> Iterator[Table]:
                 rows.append([*start, "", cell.published, *["not run"] * len(PROTOCOLS)])
         header = ["method", "setting", "our choices", "paper", *PROTOCOLS.values()]
         note = NOTE + NOTES.get(number, "")
-        title = f"Beside the paper's Table {number} (%), {label(shown[0].settings, shared)}"
-        yield Table(title.removesuffix(", "), header, rows, note, labels=3)
+        title = f"Beside the paper's Table {number} (%), {label(shown[0].settings, same)}"
+        context = "Our runs: " + shared(group for cell in shown for group in ours[cell])
+        yield Table(title.removesuffix(", "), header, rows, note, labels=3, context=context)
 
 
 def _choices(study: Study, cell: Cell, group: Group) -> str:

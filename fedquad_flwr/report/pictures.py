@@ -16,7 +16,7 @@ ROOM_FOR_NAMES = (1.0, 0.95)
 
 
 def embedding_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
-    if runs := [(title, run) for title, run in runs if "embeddings" in run.analysis]:
+    if runs := [(title, run) for title, run in runs if "embeddings" in run.arrays]:
         size = (4.2, 2.7) if len(runs) == 1 else (3.2, 2.5)
         figure, all_axes = panels(len(runs), size=size, margins=(0.25, 0.1))
         for axes, (title, run) in zip(all_axes, runs, strict=True):
@@ -28,25 +28,26 @@ def embedding_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
 
 
 def confusion_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
-    """By the first protocol that all the runs have."""
-    runs = [(t, run) for t, run in runs if any(key.startswith("confusion") for key in run.analysis)]
-    shared = [key for key in CLASSIFIERS if all(f"confusion_{key}" in r.analysis for _, r in runs)]
-    if runs and shared:
-        figure, all_axes = panels(len(runs), size=SQUARE, margins=ROOM_FOR_NAMES)
-        for axes, (title, run) in zip(all_axes, runs, strict=True):
-            draw.confusion(axes, run.analysis[f"confusion_{shared[0]}"], run.classes)
+    """By the first protocol that all the runs have. Very many classes have no whole matrix."""
+    runs = [(t, run) for t, run in runs if any(key.startswith("confusion") for key in run.arrays)]
+    shared = [key for key in CLASSIFIERS if all(f"confusion_{key}" in r.arrays for _, r in runs)]
+    found = [(t, run, run.array(f"confusion_{key}")) for key in shared[:1] for t, run in runs]
+    if found := [each for each in found if each[2].shape[0] == each[2].shape[1]]:
+        figure, all_axes = panels(len(found), size=SQUARE, margins=ROOM_FOR_NAMES)
+        for axes, (title, run, matrix) in zip(all_axes, found, strict=True):
+            draw.confusion(axes, matrix, run.classes)
             draw.describe(axes, title)
         caption = f"Rows are true classes, columns predicted; darkest is all of a row. {which}"
         yield Plot("confusion", f"Confusion of the {CLASSIFIERS[shared[0]]}", caption, figure)
 
 
 def split_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
-    if runs := [(title, run) for title, run in runs if "split" in run.analysis]:
+    if runs := [(title, run) for title, run in runs if "split" in run.arrays]:
         size = (3.8, 2.2) if len(runs) == 1 else SQUARE
         figure, all_axes = panels(len(runs), size=size, margins=ROOM_FOR_NAMES)
         for axes, (title, run) in zip(all_axes, runs, strict=True):
             draw.describe(axes, title)
-            draw.split(axes, run.analysis["split"], run.classes, run.site_names)
+            draw.split(axes, run.array("split"), run.classes, run.site_names)
         yield Plot("split", "The split", f"Training images by class and client. {which}", figure)
 
 

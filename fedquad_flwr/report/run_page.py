@@ -8,10 +8,11 @@ from fedquad_flwr.report import draw, pictures
 from fedquad_flwr.report.canvas import Plot, add_legend, drawing, panels
 from fedquad_flwr.report.page import Page, Section
 from fedquad_flwr.report.runs import Run, lookup, read_run
-from fedquad_flwr.report.settings import HEADLINE, label, settings_of
-from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, absence
+from fedquad_flwr.report.settings import applicable, settings_of
+from fedquad_flwr.report.site_table import site_table
+from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, absence, shared
 from fedquad_flwr.report.table import Table
-from fedquad_flwr.report.tables import BINARY, CENTRES, site_table
+from fedquad_flwr.report.tables import BINARY, CALIBRATION, CENTRES
 
 
 def write_run_page(folder: Path) -> None:
@@ -33,7 +34,7 @@ def run_page(run: Run) -> Page:
         Section("Settings", _settings(run), folded=True),
     ]
     title = f"{run.config['method.name']} on {run.config['data.name']}"
-    subtitle = f"{label(group.settings, HEADLINE[2:])}, seed={run.seed}"
+    subtitle = f"{shared([group], besides=['data.name', 'method.name'])}, seed={run.seed}"
     if (best := run.summary.get("best_round")) is not None:
         subtitle += f". Scored at round {best}, the best on the validation images."
     return Page(title, subtitle, sections, [] if run.problem else list(_cards(run)), run.problem)
@@ -54,9 +55,18 @@ def _cards(run: Run) -> Iterator[tuple[str, str, str]]:
     if binary := run.summary.get("binary"):
         for measure in BINARY:
             value = _number(run, *measure.path, digits=measure.digits)
-            yield measure.title, value, f"positive: {binary['positive']}"
+            yield measure.title, value, f"positive class: {binary['positive']}"
+    if lookup(run.summary, *CALIBRATION.path) is not None:
+        yield CALIBRATION.title, _number(run, *CALIBRATION.path), _calibration(run)
     if (share := run.summary.get("quadruplet_share")) is not None:
         yield "Full quadruplets (%)", f"{100 * share:.1f}", "of all anchors"
+
+
+def _calibration(run: Run) -> str:
+    found = run.summary.get("calibration") or {}
+    if found.get("temperature") is None:
+        return "uncalibrated"
+    return f"temperature {found['temperature']:.3g}, from {found['source']} ({found['images']:,})"
 
 
 def _training(group: Group) -> Iterator[Plot]:
@@ -104,9 +114,10 @@ def _by_class(run: Run) -> Iterator[Table]:
 
 
 def _settings(run: Run) -> list[Table]:
-    keys = ("mode", "device", "precision", "train_images", "test_images", "seconds")
+    keys = ("mode", "device", "precision", "train_images", "test_images", "data_id", "seconds")
     facts = {key: run.summary.get(key) for key in keys} | (run.summary.get("versions") or {})
+    config = applicable(run.config, run.by_site)
     return [
         Table(title, ["key", "value"], [[key, str(each[key])] for key in each], labels=2)
-        for title, each in (("Configuration", run.config), ("This run", facts))
+        for title, each in (("Configuration", config), ("This run", facts))
     ]

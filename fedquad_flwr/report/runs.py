@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +13,14 @@ from zipfile import BadZipFile
 
 import numpy as np
 import yaml
+from safetensors import SafetensorError, safe_open
 
+from fedquad_flwr.config.migrate import migrated
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.runs import FORMAT
-from fedquad_flwr.runs.folder import ANALYSIS, CONFIG, METRICS, SUMMARY
+from fedquad_flwr.runs.folder import ANALYSIS, CONFIG, METRICS, MODEL, SUMMARY
+from fedquad_flwr.runs.identity import data_id_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +50,10 @@ class Run:
         ]
 
     @property
+    def by_site(self) -> bool:
+        return self.deployed or bool(self.site_names)
+
+    @property
     def problem(self) -> str | None:
         """Why it has no final scores."""
         if self.summary["status"] == "failed":
@@ -53,16 +62,43 @@ class Run:
             return f"unfinished: {len(self.metrics)} of {self.config['rounds']} rounds"
         return None
 
+    def asked_for(self, protocol: str) -> bool:
+        return protocol in json.loads(self.config["eval.scores"])
+
     @cached_property
-    def analysis(self) -> dict[str, np.ndarray]:
-        path = self.folder / ANALYSIS
-        if not path.exists():
-            return {}
+    def data_id(self) -> str | None:
+        return self.summary.get("data_id") or data_id_of(self.folder)
+
+    @property
+    def pixel_moments(self) -> str | None:
+        """A digest of the training pixels' means and deviations, which the model keeps."""
         try:
-            with np.load(path) as file:
-                return dict(file)
-        except (BadZipFile, EOFError, TypeError, ValueError) as error:
-            raise FedQuadError(f"{path} is damaged ({error})") from error
+            with safe_open(self.folder / MODEL, "np") as file:
+                spec = json.loads(file.metadata()["fedquad"])["spec"]
+            return f"{zlib.crc32(repr((spec['mean'], spec['std'])).encode()):08x}"
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+            return None
+
+    @cached_property
+    def arrays(self) -> list[str]:
+        """The names in analysis.npz."""
+        if not (self.folder / ANALYSIS).exists():
+            return []
+        with self._analysis() as file:
+            return list(file)
+
+    def array(self, name: str) -> np.ndarray:
+        """Read each time, since a split among many clients and classes is too large to keep."""
+        with self._analysis() as file:
+            return file[name]
+
+    @contextmanager
+    def _analysis(self) -> Iterator[Mapping[str, np.ndarray]]:
+        try:
+            with np.load(self.folder / ANALYSIS) as file:
+                yield file
+        except (BadZipFile, EOFError, KeyError, TypeError, ValueError, zlib.error) as error:
+            raise FedQuadError(f"{self.folder / ANALYSIS} is damaged ({error})") from error
 
 
 def lookup(values: Any, *path: str | int) -> Any:
@@ -79,14 +115,16 @@ def read_run(folder: Path) -> Run:
         summary = json.loads((folder / SUMMARY).read_bytes())
         if summary["format"] > FORMAT:
             raise FedQuadError(f"{folder} was written by a newer FedQuad: upgrade to open it")
-        config = _flatten(yaml.load((folder / CONFIG).read_bytes(), yaml.CSafeLoader))
+        config = flatten(migrated(yaml.load((folder / CONFIG).read_bytes(), yaml.CSafeLoader)))
         log = folder / METRICS
         # What follows the last newline is a line still being written.
         lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
         needed = {"seed", "rounds", "method.name", "data.name"}
         if absent := (needed - config.keys()) | ({"status"} - summary.keys()):
             raise KeyError(*sorted(absent))
-        config = _flatten(asdict(Config())) | config  # a setting newer than the run had its default
+        if summary["status"] == "finished":  # later lines are of an extension that hasn't ended
+            lines = lines[: summary.get("rounds")]
+        config = flatten(asdict(Config())) | config  # a setting newer than the run had its default
         return Run(folder, config, summary, [json.loads(line) for line in lines])
     except (OSError, AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError) as error:
         raise FedQuadError(f"{folder} is not a readable run ({error!r})") from error
@@ -98,32 +136,33 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
     for folder in folders:
         if not folder.is_dir():
             raise FedQuadError(f"{folder} is not a folder")
-        runs = list(_runs_under(folder.resolve(), set()))
+        runs = list(_runs_under(folder.resolve()))
         if not runs:
             raise FedQuadError(f"there is no run in {folder}: no folder there has a summary.json")
         found |= dict.fromkeys(runs)
     return list(found)
 
 
-def _runs_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    if folder in seen:
-        return
-    seen.add(folder)
-    if (folder / SUMMARY).exists():
-        yield folder
-        return
-    with os.scandir(folder) as entries:
-        names = sorted(each.name for each in entries if each.is_dir() and each.name[0] != ".")
-    for name in names:
-        yield from _runs_under((folder / name).resolve(), seen)
+def _runs_under(top: Path) -> Iterator[Path]:
+    waiting, seen = [top], set()
+    while waiting:
+        if (folder := waiting.pop()) in seen:
+            continue
+        seen.add(folder)
+        if (folder / SUMMARY).exists():
+            yield folder
+            continue
+        with os.scandir(folder) as entries:
+            names = sorted(each.name for each in entries if each.is_dir() and each.name[0] != ".")
+        waiting += [(folder / name).resolve() for name in reversed(names)]
 
 
-def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Dotted keys with hashable values."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict):
-            flat |= _flatten(value, f"{prefix}{key}.")
+            flat |= flatten(value, f"{prefix}{key}.")
         else:
             listed = isinstance(value, list)
             flat[f"{prefix}{key}"] = json.dumps(value, sort_keys=True) if listed else value

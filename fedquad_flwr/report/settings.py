@@ -1,10 +1,11 @@
 """What tells runs apart, and how to name it."""
 
 import math
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fedquad_flwr.report.runs import Run
+from fedquad_flwr.report.runs import Run, lookup
 
 Settings = dict[str, Any]
 
@@ -35,51 +36,90 @@ HEADLINE = (
     "partition.name",
     "partition.alpha",
     "partition.classes_per_client",
+    "partition.path",
     "rounds",
 )
 # What a run found out rather than was told.
 OBSERVED = ("mode", "precision", "test_images", "classes", "sites")
 NAMELESS = ("data.name", "method.name", "partition.name", "mode")
+# Where the data lay and how it was read, which don't matter where `data.id` is the same.
+WHEREABOUTS = ("data.path", "data.images", "data.columns.", "data.rules", "partition.path")
+
+
+def applicable(config: Settings, by_site: bool) -> Settings:
+    """The configuration, without the settings that a run like this never reads."""
+    name = config["partition.name"]
+    if by_site and name != "saved":
+        name = "sites"
+    unread = {key for key in PARTITION_KEYS.values() if key != PARTITION_KEYS.get(name)}
+    if config["clients"] == 1 and name not in ("sites", "saved"):  # it has everything, always
+        unread |= {"partition.name", "participation", *PARTITION_KEYS.values()}
+    if config["server.name"] != "adam":
+        unread |= {"server.beta2", "server.tau"}
+    return {k: v for k, v in (config | {"partition.name": name}).items() if k not in unread}
 
 
 def settings_of(run: Run) -> Settings:
     """All that bears on a run's result but its seed."""
-    config = run.config
-    settings = {
-        key: value
-        for key, value in config.items()
-        if key not in NO_EFFECT and not key.startswith("partition.")
-    }
-    name = config.get("partition.name", "")
-    if run.deployed or (run.site_names and name == "dirichlet"):
-        settings["partition.name"] = "sites"
-    elif config.get("clients") == 1:
-        pass  # the one client has everything, whatever the partition
-    elif name == "iid":
+    settings = {k: v for k, v in applicable(run.config, run.by_site).items() if k not in NO_EFFECT}
+    settings |= {key: run.summary.get(key) for key in OBSERVED}
+    settings |= {"classes": _listed(run.classes), "sites": _listed(run.site_names)}
+    settings["eval.positive_class"] = lookup(run.summary, "binary", "positive")
+    settings["data.id"] = run.data_id and "+".join(each[:8] for each in run.data_id.split("+"))
+    if not run.data_id and not is_published(settings):
+        settings["data.pixels"] = run.pixel_moments  # the best that is left to tell its data by
+    if settings.get("partition.name") == "iid":
         settings |= {"partition.name": "dirichlet", "partition.alpha": math.inf}
-    else:
-        settings["partition.name"] = name
-        if name in PARTITION_KEYS:
-            settings[PARTITION_KEYS[name]] = config.get(PARTITION_KEYS[name])
-    observed = {key: run.summary.get(key) for key in OBSERVED}
-    names = {"classes": ", ".join(run.classes), "sites": ", ".join(run.site_names) or None}
-    return settings | observed | names
+    if "eval.calibration_share" in run.summary.get("filled_in", ()):
+        settings["eval.calibration_share"] = None
+    if settings["data.rules"] == 1 and is_published(settings):
+        settings["eval.calibrate"] = True  # which would have trained on the very same images
+    return settings
+
+
+def aligned_settings(runs: Sequence[Run]) -> list[Settings]:
+    """Each run's settings, in which the same data is described in the same way."""
+    all_settings = [settings_of(run) for run in runs]
+    # A run of format 1 knows its data only by its checkpoint. Published data needs no such proof.
+    published = [each for each in all_settings if is_published(each)]
+    keys = ("data.name", "data.size", "data.channels", "data.test_fraction", "data.range")
+    known = {values_of(each, keys): each["data.id"] for each in published if each["data.id"]}
+    for each in published:
+        each["data.id"] = each["data.id"] or known.get(values_of(each, keys))
+    first: dict[str, Settings] = {}
+    for each in all_settings:
+        if each["data.id"]:
+            whereabouts = {key: each[key] for key in each if key.startswith(WHEREABOUTS)}
+            each |= first.setdefault(each["data.id"], whereabouts)
+    return all_settings
+
+
+def is_published(settings: Settings) -> bool:
+    """Whether the data and its split follow from the settings, with no file of the user's."""
+    own_files = settings.get("data.path") or settings.get("partition.path")
+    return not own_files and settings.get("mode") != "deployment"
 
 
 def differing_keys(all_settings: Sequence[Settings]) -> tuple[list[str], list[str]]:
     """The swept keys, and those that differ too but merely follow from them."""
     swept: list[str] = []
     following = []
-    for key in sorted({key for settings in all_settings for key in settings}, key=_priority):
-        values = {settings.get(key) for settings in all_settings}
-        if len(values) == 1:
+    for key in sorted({key for settings in all_settings for key in settings}, key=priority):
+        if _kinds(all_settings, [key]) == 1:
             continue
-        adds = _kinds(all_settings, [*swept, key]) > _kinds(all_settings, swept)
-        if adds or (key in HEADLINE and len(values - {None}) > 1):
+        told = [each for each in swept if _may_stand_for(each, key)]
+        if key in HEADLINE or _kinds(all_settings, [*told, key]) > _kinds(all_settings, told):
             swept.append(key)
         else:
             following.append(key)
     return swept, following
+
+
+def _may_stand_for(swept: str, key: str) -> bool:
+    """Other data is always named, and a column is one problem even if each method had its own."""
+    if key.startswith("data."):
+        return swept.startswith("data.") or swept in ("partition.path", "mode")
+    return is_scenario(swept) or not is_scenario(key)
 
 
 def is_scenario(key: str) -> bool:
@@ -114,7 +154,8 @@ def label(settings: Settings, keys: Iterable[str]) -> str:
         elif key == "clients" and value == 1:
             parts.append("centralised")
         elif value is not None:
-            name = key.removeprefix("method.").removeprefix("partition.")
+            name = key.removeprefix("method.")
+            name = name if key == "partition.path" else name.removeprefix("partition.")
             parts.append(str(value) if key in NAMELESS else f"{name}={value}")
     return ", ".join(parts)
 
@@ -123,11 +164,23 @@ def _kinds(all_settings: Sequence[Settings], keys: Sequence[str]) -> int:
     return len({values_of(settings, keys) for settings in all_settings})
 
 
-def _priority(key: str) -> tuple[int, bool, str]:
+def _listed(names: Sequence[str]) -> str | None:
+    """Short enough for a heading, and still different for different names."""
+    text = ", ".join(names)
+    if len(text) <= 60:
+        return text or None
+    return f"{len(names):,} ({zlib.crc32(ascii(names).encode()):08x})"
+
+
+def priority(key: str) -> tuple[int, bool, str]:
     """Keys that users choose come before those that are worked out from them."""
     if key in HEADLINE:
         return HEADLINE.index(key) - len(HEADLINE), False, key
     if key == "mode":
         return 0, False, key
     derived = key in OBSERVED or key.startswith("method.terms")
-    return 1 + derived, not key.endswith(".name"), key
+    return (
+        2 if key in ("data.id", "data.pixels") else 3 if derived else 1,
+        not key.endswith(".name"),
+        key,
+    )

@@ -1,16 +1,30 @@
 """What `fedquad partition` shows of a split."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 import numpy as np
 
+from fedquad_flwr.config.schema import Config
 from fedquad_flwr.report.canvas import drawing, shorten
+from fedquad_flwr.report.context import context
 from fedquad_flwr.report.page import Page, Section
 from fedquad_flwr.report.pictures import split_overview
+from fedquad_flwr.report.runs import flatten
+from fedquad_flwr.report.settings import applicable, label
 from fedquad_flwr.report.table import Table
 
 SHADES = "·░▒▓█"
 ROWS, COLUMNS = 20, 50  # of the heat map in a terminal
+
+
+def split_settings(cfg: Config, by_site: bool) -> str:
+    """The settings that decide a split, in words."""
+    config = applicable(flatten(asdict(cfg)), by_site)
+    deciding = ("data.", "partition.", "clients", "eval.validation")
+    keys = [key for key in config if key.startswith(deciding) and key != "data.cache"]
+    shown = context([{key: config[key] for key in keys}])
+    return f"{label(shown, shown)}, seed={cfg.seed}"
 
 
 def split_table(counts: np.ndarray) -> Table:

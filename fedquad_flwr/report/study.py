@@ -1,19 +1,20 @@
 """Runs grouped by their settings, and statistics over their seeds."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.report.context import context
 from fedquad_flwr.report.runs import Run, lookup, read_run
 from fedquad_flwr.report.settings import (
     Settings,
+    aligned_settings,
     differing_keys,
     is_scenario,
     label,
     order,
-    settings_of,
     values_of,
 )
 
@@ -80,7 +81,15 @@ class Group:
 
 def absence(run: Run, path: Sequence[str | int]) -> str:
     """What stands in place of a score that a run doesn't have."""
+    if any(key in PROTOCOLS and not run.asked_for(str(key)) for key in path):
+        return "not computed"
     return "not available" if run.deployed and "head" not in path else "none"
+
+
+def shared(groups: Iterable[Group], besides: Collection[str] = ()) -> str:
+    """The settings that the groups have in common, in words."""
+    common = context([group.settings for group in groups], besides)
+    return label(common, common)
 
 
 def untrained(groups: Iterable[Group], *path: str) -> Stat | None:
@@ -108,8 +117,8 @@ class Study:
     def __init__(self, folders: Iterable[Path]) -> None:
         self.left_out: dict[Path, str] = {}
         groups: dict[frozenset[tuple[str, object]], Group] = {}
-        for run in self._finished(folders):
-            settings = settings_of(run)
+        runs = list(self._finished(folders))
+        for run, settings in zip(runs, aligned_settings(runs), strict=True):
             identity = frozenset(item for item in settings.items() if item[1] is not None)
             group = groups.setdefault(identity, Group(settings, []))
             if twin := next((each for each in group.runs if each.seed == run.seed), None):
@@ -117,6 +126,7 @@ class Study:
             else:
                 group.runs.append(run)
                 group.runs.sort(key=lambda each: each.seed)
+        self.left_out = dict(sorted(self.left_out.items()))
         self.swept, self.following = differing_keys([group.settings for group in groups.values()])
         self.groups = sorted(groups.values(), key=lambda group: order(group.settings, self.swept))
         self.runs = [run for group in self.groups for run in group.runs]

@@ -13,8 +13,9 @@ from fedquad_flwr.report.output import FIGURES, write_files
 from fedquad_flwr.report.page import Page, Section
 from fedquad_flwr.report.paper import paper_tables
 from fedquad_flwr.report.run_page import run_page
-from fedquad_flwr.report.settings import HEADLINE, label
-from fedquad_flwr.report.study import Study
+from fedquad_flwr.report.site_table import site_tables
+from fedquad_flwr.report.spreadsheet import csv_rows
+from fedquad_flwr.report.study import Study, shared
 from fedquad_flwr.report.table import Table, as_latex, as_markdown
 from fedquad_flwr.spreadsheets import write_rows
 
@@ -26,7 +27,8 @@ class StudyReport:
         self.study = study
         self.accuracy = [
             *tables.measure_tables(study, [*tables.ACCURACY, tables.CENTRES, *tables.BINARY]),
-            *tables.site_tables(study),
+            *tables.measure_tables(study, [tables.CALIBRATION]),
+            *site_tables(study),
         ]
         self.paper = list(paper_tables(study, whole_paper))
         self.ratio = list(tables.measure_tables(study, tables.EMBEDDING[:1]))
@@ -41,7 +43,7 @@ class StudyReport:
         study = self.study
         every = self.accuracy + self.paper + self.ratio + self.more + self.cautions
         spreadsheet = io.StringIO()
-        write_rows(spreadsheet, tables.csv_rows(study))
+        write_rows(spreadsheet, csv_rows(study))
         files: dict[str, bytes | str] = {
             "report.csv": spreadsheet.getvalue().encode(errors="replace"),
             "report.md": "\n".join([f"{LEGEND}\n", *map(as_markdown, every)]),
@@ -49,6 +51,7 @@ class StudyReport:
         }
         with drawing():
             page = self._run_page() if len(study.runs) == 1 else self._page(folder)
+            page = page.standalone(shared(study.groups))
             files["report.html"] = page.html()
             for plot in page.plots:
                 files[f"{FIGURES}/{plot.name}.svg"] = page.svgs[plot.name]
@@ -72,9 +75,8 @@ class StudyReport:
             Section("Balanced accuracy, distances and rank", self.more, folded=True),
             Section("Runs", self.cautions, links=list(self._links(folder))),
         ]
-        shared = label(study.groups[0].settings, (k for k in HEADLINE if k not in study.swept))
         title = f"{len(study.runs)} runs over {', '.join(study.swept) or 'seeds'}"
-        subtitle = f"{shared}. {LEGEND}".removeprefix(". ")
+        subtitle = f"{shared(study.groups)}. {LEGEND}".removeprefix(". ")
         alert = f"{len(study.left_out)} more left out: see Runs." if study.left_out else None
         return Page(title, subtitle, sections, alert=alert)
 

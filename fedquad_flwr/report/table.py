@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+from fedquad_flwr import terminal
+
 LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {character: "{" + character + "}" for character in "[]*"}  # `\\` would take them as its own
@@ -27,11 +28,12 @@ class Table:
     note: str = ""
     labels: int = 1  # the leading columns that hold names; numbers follow
     floor: int = 0  # the last rows, which are the untrained network's
+    context: str = ""  # the settings that all its rows share
 
 
 def printable(text: object) -> str:
     """On one line, without the control characters that a terminal obeys and XML forbids."""
-    return UNPRINTABLE.sub(" ", str(text))
+    return terminal.printable(re.sub("[\t\n\ufffe\uffff]", " ", str(text)))
 
 
 def as_text(table: Table) -> str:
@@ -46,15 +48,16 @@ def as_text(table: Table) -> str:
         return cell + gap if column < table.labels else gap + cell
 
     lines = ["   ".join(padded(*each) for each in enumerate(row)).rstrip() for row in rows]
-    return "\n".join([printable(table.title), *lines, printable(table.note)]).rstrip() + "\n"
+    parts = [printable(table.title), printable(table.context), *lines, printable(table.note)]
+    return "\n".join(filter(None, parts)) + "\n"
 
 
 def as_markdown(table: Table) -> str:
     rule = ["---" if column < table.labels else "---:" for column in range(len(table.header))]
     rows = [[_markdown(cell) for cell in row] for row in (table.header, *table.rows)]
     lines = [f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:])]
-    parts = [f"## {_markdown(table.title)}", "\n".join(lines), _markdown(table.note)]
-    return "\n\n".join(parts).rstrip() + "\n"
+    title, context, note = map(_markdown, (table.title, table.context, table.note))
+    return "\n\n".join(filter(None, [f"## {title}", context, "\n".join(lines), note])) + "\n"
 
 
 def as_latex(table: Table) -> str:
@@ -62,11 +65,12 @@ def as_latex(table: Table) -> str:
     header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (table.header, *table.rows))
     if table.floor:
         rows.insert(len(rows) - table.floor, r"\midrule")
+    caption = ". ".join(filter(None, [table.title, table.context, table.note]))
     columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
     return "\n".join(
         [
             r"\begin{table}[ht]\centering\small",
-            rf"\caption{{{_latex(f'{table.title}. {table.note}'.strip())}}}",
+            rf"\caption{{{_latex(caption)}}}",
             rf"\begin{{tabular}}{{{columns}}}",
             r"\toprule",
             header,

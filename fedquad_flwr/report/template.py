@@ -28,6 +28,7 @@ a { color: #0063a0; }
   padding: 14px 16px; box-sizing: border-box; max-width: 100%; flex: 1 1 auto; }
 .card b { display: block; font-size: 26px; }
 figure p { font-size: 13px; width: 0; min-width: 100%; }
+figure .context { margin: 0 0 6px; }
 img { display: block; max-width: 100%; margin: auto; }
 .scroll { overflow: auto; max-height: 720px; }
 table { border-collapse: collapse; width: 100%; font-size: 14px;
@@ -53,7 +54,9 @@ th { border-bottom: 2px solid #c8ced6; position: sticky; top: 0; background: whi
 <details{{ "" if section.folded else " open" }}><summary><h2>{{ section.title }}</h2></summary>
 <div class="flow">
 {% for table in section.tables %}
-<figure><h3>{{ table.title }}</h3><div class="scroll"><table>
+<figure><h3>{{ table.title }}</h3>
+{% if table.context %}<p class="context">{{ table.context }}</p>{% endif %}
+<div class="scroll"><table>
 <tr>{% for cell in table.header -%}
 <th{% if loop.index <= table.labels %} class="name"{% endif %}>{{ cell }}</th>
 {%- endfor %}</tr>

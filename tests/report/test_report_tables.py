@@ -5,6 +5,7 @@ import pytest
 from fedquad_flwr.report import tables
 from fedquad_flwr.report.paper import cells, paper_tables
 from fedquad_flwr.report.runs import find_runs
+from fedquad_flwr.report.site_table import site_tables
 from fedquad_flwr.report.study import Study
 from fedquad_flwr.report.table import Table, as_latex, as_markdown, as_text
 
@@ -89,10 +90,10 @@ def test_a_deployment_shows_its_sites_and_what_it_cannot_know(make_run):
     summary |= {"binary": {"positive": "b", "auroc": 0.9, "sensitivity": 70, "specificity": 60}}
     folder = make_run(summary=summary, classes="ab")
     assert accuracy_tables(folder)[1].rows == [["fedavg", "not available"]]
-    (sites,) = tables.site_tables(Study([folder]))
-    assert sites.rows == [["x", "9", "4", "75.00", "50.00"]]
+    (sites,) = site_tables(Study([folder]))
+    assert sites.rows == [["x", "9", "4", "75.00 [30.1, 95.4]", "50.00 [15.0, 85.0]"]]
     auroc = next(tables.measure_tables(Study([folder]), tables.BINARY))
-    assert (auroc.rows, auroc.note) == ([["fedavg", "0.900 (n=1)"]], "Positive class: b.")
+    assert auroc.rows == [["fedavg", "0.900 (n=1)"]]
 
 
 @pytest.mark.parametrize(
@@ -125,9 +126,9 @@ def test_the_whole_table_says_what_was_not_run(make_run):
 
 def test_names_stay_text():
     table = Table("t", ["name", "x"], [["[a]_b|<i>\\input $5\x1b\n", "1 ± 2"]])
-    assert r"| \[a\]\_b\|&lt;i&gt;\\input \$5   | 1 ± 2 |" in as_markdown(table)
+    assert r"| \[a\]\_b\|&lt;i&gt;\\input \$5\\x1b  | 1 ± 2 |" in as_markdown(table)
     escaped = r"{[}a{]}\_b\textbar{}\textless{}i\textgreater{}\textbackslash{}input \$5"
-    assert escaped + r"   & 1 $\pm$ 2 \\" in as_latex(table)
+    assert escaped + r"\textbackslash{}x1b  & 1 $\pm$ 2 \\" in as_latex(table)
     assert "\x1b" not in as_text(table)
 
 

@@ -1,0 +1,52 @@
+"""The rows of report.csv: every number in full precision, a row each."""
+
+from collections.abc import Iterator
+
+from fedquad_flwr.report.context import context
+from fedquad_flwr.report.site_table import ALONE, ALONE_ON_ALL, FEDERATED, site_accuracy
+from fedquad_flwr.report.study import PROTOCOLS, Group, Stat, Study
+from fedquad_flwr.report.tables import (
+    ACCURACY,
+    BALANCED,
+    BINARY,
+    CALIBRATION,
+    CENTRES,
+    EMBEDDING,
+    POSITIVE,
+)
+
+
+def csv_rows(study: Study) -> Iterator[list[object]]:
+    """The swept settings, a number, and the other settings, so that a row can stand alone."""
+    keys = study.approach_keys + study.scenario_keys
+    others = list({key: None for group in study.groups for key in context([group.settings], keys)})
+    yield [*keys, "measure", "of", "mean", "sd", "seeds", "low", "high", "positive_class", *others]
+    for group in study.groups:
+        swept, rest = ([group.settings.get(key) for key in each] for each in (keys, others))
+        for name, subject, stat, interval in _numbers(group):
+            if stat:
+                number = [
+                    name,
+                    subject,
+                    stat.mean,
+                    stat.sd,
+                    stat.seeds,
+                    *(interval or (None, None)),
+                ]
+                positive = group.settings[POSITIVE] if name.startswith("binary.") else None
+                yield [*swept, *number, positive, *rest]
+
+
+def _numbers(group: Group) -> Iterator[tuple[str, str, Stat | None, tuple[float, float] | None]]:
+    for measure in (*ACCURACY, CENTRES, *BALANCED, *EMBEDDING, *BINARY, CALIBRATION):
+        name = ".".join(measure.path)
+        yield name, "trained", group.stat(*measure.path), None
+        yield name, "untrained", group.stat("untrained", *measure.path), None
+    for protocol in PROTOCOLS:
+        for index, name in enumerate(group.runs[0].classes):
+            stat = group.stat("per_class_accuracy", protocol, index)
+            yield f"per_class_accuracy.{protocol}", name, stat, None
+    for site in group.sites:
+        for path in (FEDERATED, ALONE, ALONE_ON_ALL):
+            if found := site_accuracy(group, site, path):
+                yield ".".join(("sites", *path)), site, found.stat, found.interval
