@@ -1,8 +1,10 @@
 """Which images are copies of each other: the same pixels, or a picture saved again or resized."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
+from PIL import Image
 
 from fedquad_flwr.data.pixel_file import PixelFile
 
@@ -28,7 +30,7 @@ def find_copies(pixels: PixelFile, stored: np.ndarray) -> np.ndarray:
     )
     if len(first) < 2 or (kinds == kinds[0]).all():
         return same
-    ones, others = _saved_again(pixels, np.sort(first), kinds).T
+    ones, others = _saved_again(pixels, np.sort(first), kinds, stored["area"]).T
     return joined(ones, others, len(same))[same]
 
 
@@ -44,7 +46,9 @@ def joined(ones: np.ndarray, others: np.ndarray, count: int) -> np.ndarray:
     return np.unique(component, return_index=True)[1][component]
 
 
-def _saved_again(pixels: PixelFile, rows: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+def _saved_again(
+    pixels: PixelFile, rows: np.ndarray, kinds: np.ndarray, areas: np.ndarray
+) -> np.ndarray:
     """The pairs among `rows` that differ only as saving or resizing makes them."""
     from scipy.spatial import KDTree
 
@@ -55,23 +59,28 @@ def _saved_again(pixels: PixelFile, rows: np.ndarray, kinds: np.ndarray) -> np.n
     near = np.where(near[0] <= SKETCH_ERROR * GRID, near[1], np.arange(len(rows))[:, None])
 
     @lru_cache(2)
-    def picture(i: int) -> tuple[np.ndarray, np.ndarray]:
-        image = pixels.read(rows[i]).reshape(-1, pixels.shape[2]).astype(np.float32)
-        return _brightness(image), np.full(len(image), 1 / len(image), np.float32) @ image
+    def picture(i: int, side: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its brightness at that size, and its mean colour."""
+        image = pixels.read(rows[i])[0].astype(np.float32)
+        small = Image.fromarray(_brightness(image)).resize((side, side), Image.Resampling.BILINEAR)
+        return np.asarray(small), image.mean(0).mean(0)
 
-    def distance(i: int, j: int) -> float:
-        (one, colour), (other, its_colour) = picture(i), picture(j)
+    def distance(i: int, j: int, side: int) -> float:
+        (one, colour), (other, its_colour) = picture(i, side), picture(j, side)
         alike = np.abs(colour - its_colour).max() <= SKETCH_ERROR
-        return float(np.linalg.norm(one - other)) / len(one) ** 0.5 if alike else np.inf
+        return float(np.linalg.norm(one - other)) / side if alike else np.inf
 
     pairs = []
     possible = kinds[rows[near]] != kinds[rows, None]
     for i in np.flatnonzero(possible.any(1)).tolist():
-        limit = PIXEL_ERROR * picture(i)[0].std()
-        close = {j: apart for j in near[i, possible[i]] if (apart := distance(i, j)) <= limit}
+        others, side = near[i, possible[i]], pixels.shape[0]
+        if np.ptp(sizes := areas[rows[[i, *others]]]):  # resizing changes the finest detail
+            side = min(side, max(2 * GRID, math.isqrt(sizes.min()) // 2))
+        limit = PIXEL_ERROR * picture(i, side)[0].std()
+        close = {j: apart for j in others if (apart := distance(i, j, side)) <= limit}
         if close and len(rows) > 2:
             other = tree.query(sketches[i], [min(LOOK_ALIKE + 1, len(rows))], eps=1)[1][0]
-            limit = distance(i, other) / NEARER
+            limit = distance(i, other, side) / NEARER
         pairs += [(rows[i], rows[j]) for j, apart in close.items() if apart <= limit]
     return np.array(pairs, np.int64).reshape(-1, 2)
 

@@ -36,7 +36,7 @@ def which(images, among=40):
 
 @pytest.mark.parametrize(
     ("suffix", "side"),
-    [("png", 48), ("bmp", 48), ("jpg", 48), ("webp", 48), ("png", 96), ("jpg", 32)],
+    [("png", 48), ("bmp", 48), ("jpg", 48), ("webp", 48), ("png", 96), ("jpg", 20)],
 )
 def test_a_copy_of_a_training_image_is_left_out_and_counted(tmp_path, said, suffix, side):
     put(tmp_path, "train/a", range(8))
