@@ -66,6 +66,8 @@ def _files_source(path: Path, channels: int | None, wanted: Wanted) -> Source:
     if path.is_dir():
         return _listed(list_folder(str(path), wanted))
     if path.suffix.lower() == ".npz":
+        if wanted.for_tables():
+            raise FedQuadError(f"data.columns and data.images are for manifests, not {path}")
         return Source(_stamp([str(path)]), partial(list_npz, path, channels, wanted.rules))
     if path.name.lower().endswith(SUFFIXES) or not path.is_file():
         raise FedQuadError(f"{path} is not {KINDS}")

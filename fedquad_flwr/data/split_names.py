@@ -19,6 +19,7 @@ FILLER = (
     "(?:s?(?:set|data|daten|satz)|sets|dataset|subset|split|fold|part|images?|imgs?|pics|pictures"
     "|photos|samples|files|folder|dir|input|list|labels|public|private|final|external|internal|集)*"
 )
+LONGEST = 40  # letters
 # The only names that runs stored with data.rules=1 know.
 FIRST_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 FIRST_NAMES |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
@@ -36,7 +37,8 @@ def split_of(name: str, rules: int = 2) -> str | None:
     """The split that `name` can only mean, as `Training_set` or `test2` do."""
     if rules == 1:
         return FIRST_NAMES.get(name.lower())
-    key = "".join(words(name))
+    if len(key := "".join(words(name))) > LONGEST:
+        return None
     for split, known in WORDS.items():
         if re.fullmatch(f"{FILLER}(?:{known.replace(' ', '|')}){FILLER}", key):
             return split

@@ -95,7 +95,7 @@ def test_files_of_one_name_are_told_apart_or_asked_about(tmp_path):
 def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path):
     fill(tmp_path, {"test/cat": 3, "a": 3, "b": 2})
     path = save(tmp_path / "m.csv", "path,label", *(f"train/cat/{i}.png,cat" for i in range(3)))
-    with pytest.raises(FedQuadError, match="3 of its 3 images are not"):
+    with pytest.raises(FedQuadError, match="its images are not"):
         listed(path)
     save(path, "path,label", *(f"b/{i}.png,cat" for i in range(3)))
     assert listed(path)[2][0] == "b/2.png"
@@ -103,7 +103,7 @@ def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path):
 
 def test_a_wrong_root_gets_one_short_line(tmp_path):
     path = save(tmp_path / "m.csv", "path,label", *(f"scans/{i}.png,a" for i in range(5000)))
-    with pytest.raises(FedQuadError, match=r"5,000 of its 5,000 images are not at or") as refusal:
+    with pytest.raises(FedQuadError, match=r"images are not at or under.*4,997 more") as refusal:
         listing(path)
     assert len(str(refusal.value)) < 2 * len(str(path)) + 200
 
@@ -117,3 +117,36 @@ def test_class_folders_beside_a_table(tmp_path):
     save(tmp_path / "notes.csv", "path,label", "cat/0.png,ill", "dog/0.png,ill")
     with pytest.raises(FedQuadError, match="different labels"):
         listing(tmp_path)
+
+
+def test_tables_in_a_folder_beside_the_images(tmp_path):
+    images(tmp_path, 2, "photos/{}.png")
+    train = save(tmp_path / "lists/train.txt", "photos/0.png a")
+    save(tmp_path / "lists/test.txt", "photos/1.png a")
+    save(tmp_path / "notes.txt", "Taken in May.", "0.png is dark.", "The rest are fine.", "Ada")
+    assert listed(tmp_path) == [("photos/1.png", "a", "test"), ("photos/0.png", "a", "train")]
+    assert list(listing(train).pictures()) == [str(tmp_path / "photos/0.png")]
+
+
+def test_spaces_in_a_list_part_columns_or_words(tmp_path):
+    images(tmp_path, 2)
+    path = tmp_path / "m.txt"
+    assert listing(save(path, "0.png basal cell", "1.png mole")).labels == ["basal cell", "mole"]
+    found = listed(save(path, "0.png cat train", "1.png dog test"))
+    assert found == [("0.png", "cat", "train"), ("1.png", "dog", "test")]
+    with pytest.raises(FedQuadError, match="'2', '3' could each be the label"):
+        listing(save(path, "0.png 5 0", "1.png 6 2"))
+    assert listing(path, label="2", site="3").sites == ["0", "2"]
+
+
+def test_many_classes_with_the_same_file_names(tmp_path):
+    fill(tmp_path / "x", {f"c{i}": 1 for i in range(30)})
+    expected = [(f"x/c{i}/0.png", f"c{i}", "train") for i in range(30)]
+    for cell in ("0", "c{}/0.png", "D:\\scans\\C{}\\0.PNG"):
+        lines = (f"{cell.format(i)},c{i}" for i in range(30))
+        assert listed(save(tmp_path / "m.csv", "file,label", *lines)) == expected
+
+
+def test_column_settings_without_a_manifest_are_refused(tmp_path):
+    with pytest.raises(FedQuadError, match="holds no manifest"):
+        listing(fill(tmp_path, {"a": 1, "b": 1}), group="patient")

@@ -46,9 +46,14 @@ class Wanted:
         images = cfg.images and str(Path(cfg.images).expanduser().resolve())
         return cls(cfg.columns, images, cfg.rules)
 
+    def for_tables(self) -> bool:
+        """Whether a setting is given that only a manifest can use."""
+        names = {str(name).lower() for name in vars(self.named).values() if name is not None}
+        return self.insist and bool(self.images or names - {"none"})
+
     def headings(self, role: str) -> set[str]:
         name = getattr(self.named, role)
-        likely = LIKELY[role] if self.rules > 1 and role == "label" else set()
+        likely = LIKELY[role] if self.rules > 1 else set()
         return USUAL[role] | likely | ({key(str(name))} if name else set())
 
 
@@ -103,10 +108,11 @@ class Columns:
         """By the heading, or else the column that names the most images on disk."""
         found, columns = self.usual("path"), self.table.columns
         if len(found) != 1 and self.named["path"] is None:
+            is_image = finder.test_for(columns[i][0] for i in found or self.free)
 
             def evidence(i: int) -> tuple[bool, bool, bool, bool, int]:
                 cells = sample(columns[i])
-                known = {cell for cell in cells if finder.knows(cell)}
+                known = {cell for cell in cells if is_image(cell)}
                 return (
                     2 * len(known) > len(cells),
                     any(map(has_suffix, cells)),

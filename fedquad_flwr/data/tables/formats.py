@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,8 +65,7 @@ def read_sheets(path: Path, names_on_disk: Callable[[], str]) -> list[Sheet]:
             return [Sheet("", [partial(_records, text)], notes)]
         if not (grids := exchange.read(text)):
             readings: list[Rows] = [partial(_delimited, text, each) for each in DELIMITERS]
-            readings += [partial(_spaced, text, gap) for gap in (r"\s{2,}", r"\s+")]
-            return [Sheet("", readings, notes)]
+            return [Sheet("", [*readings, partial(_spaced, text)], notes)]
     return [
         Sheet(name if len(grids) > 1 else "", [partial(_numbered, grid)], [])
         for name, grid in grids.items()
@@ -133,16 +133,24 @@ def _lines(text: str) -> Iterator[str]:
     return (line[0] for line in re.finditer(r"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n", text.rstrip("\x1a")))
 
 
-def _spaced(text: str, gap: str) -> Iterator[Row]:
-    """Columns that are lined up with spaces, and `path label` lists."""
+def _spaced(text: str) -> Iterator[Row]:
+    """`path label` lists, and columns that are lined up with spaces.
+
+    One space parts cells if that gives the lines one width. Otherwise it is part of a label.
+    """
+    first = filter(None, map(str.strip, islice(_lines(text), 1000)))
+    widths = {len(_cut(line, r"\s+")) for line in first}
+    gap = r"\s+" if len(widths) == 1 else r"\s{2,}"
     for number, line in enumerate(map(str.strip, _lines(text)), 1):
-        if found := PATH_FIRST.fullmatch(line):
-            yield (
-                number,
-                [*re.split(r"\s{2,}", found[1]), *filter(None, re.split(gap, found[2] or ""))],
-            )
-        elif line:
-            yield number, re.split(gap, line)
+        if line:
+            yield number, _cut(line, gap)
+
+
+def _cut(line: str, gap: str) -> list[str]:
+    if found := PATH_FIRST.fullmatch(line):
+        return re.split(r"\s{2,}", found[1]) + (re.split(gap, found[2]) if found[2] else [])
+    cells = re.split(gap, line)
+    return cells if len(cells) > 1 else line.split(maxsplit=1)
 
 
 def _records(text: str) -> Iterator[Row]:

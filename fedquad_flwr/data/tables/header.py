@@ -43,25 +43,31 @@ def read_table(sheet: Sheet, paths: set[str], labels: set[str], finder: Finder) 
         heads.append((rows, head))
 
     # With unusual headings or none, the rows start where the images do.
+    on_disk = finder.test_for(cell for _, head in heads for _, row in head for cell in row)
+
+    def is_image(cell: str) -> bool:
+        return has_suffix(cell) or on_disk(cell)
+
     def evidence(head: list[Row]) -> tuple[int, int, int, bool]:
         cells = [row for _, row in head]
-        width = len(cells[-1]) if cells else 0
         return (
-            sum(any(map(finder.knows, row)) for row in cells),
+            sum(any(map(on_disk, row)) for row in cells),
             sum(any(map(has_suffix, row)) for row in cells),
-            min(width, 2),
+            min(len(cells[-1]), 2) if cells else 0,
             any(paths & set(map(key, row)) for row in cells),
         )
 
     rows, head = max(heads, key=lambda each: evidence(each[1]))
     for at, (_, cells) in enumerate(head):
+        below = [row for _, row in head[at + 1 :]]
         if paths & set(map(key, cells)) and not any(map(has_suffix, cells)):
-            if at + 1 == len(head) or _width(cells) > 1 or _width(head[at + 1][1]) == 1:
+            if not below or _width(cells) > 1 or _width(below[0]) == 1:  # else it is a title
                 return _filled(rows, at + 1, cells)
-        elif places := [
-            i for i, cell in enumerate(cells) if has_suffix(cell) or finder.knows(cell)
-        ]:
-            return _from_first_image(rows, head, at, places[0])
+            continue
+        for place in (i for i, cell in enumerate(cells) if is_image(cell)):
+            # Prose may mention an image, but not on most of its lines.
+            if 2 * sum(any(map(is_image, row[place : place + 1])) for row in below) >= len(below):
+                return _from_first_image(rows, head, at, place)
     with suppress(StopIteration):
         start = ",".join(next(sheet.readings[0]())[1])[:80]
         raise NoManifest(
@@ -81,7 +87,8 @@ def _from_first_image(rows: Rows, head: list[Row], at: int, place: int) -> Table
         above = head[at - 1][1]
         if len(above) <= place or _width(above) < min(_width(head[at][1]), 2):
             break
-        if not re.search("[0-9]", above[place]):
+        unlike = has_suffix(head[at][1][place]) and not has_suffix(above[place])
+        if unlike or not re.search("[0-9]", above[place]):
             return _filled(rows, at, above)
         at -= 1
     return _filled(rows, at, None)
@@ -89,7 +96,7 @@ def _from_first_image(rows: Rows, head: list[Row], at: int, place: int) -> Table
 
 def _filled(rows: Rows, start: int, header: list[str] | None) -> Table:
     table = Table(header or [], [], [], header is not None)
-    kept: list[list[str]] = []
+    kept: list[str] = []  # row after row
     width = 0
     for line, cells in islice(rows(), start, None):
         if cells == header:  # files joined end to end
@@ -105,10 +112,9 @@ def _filled(rows: Rows, start: int, header: list[str] | None) -> Table:
                 )
             cells = (cells + [""] * width)[: len(table.header)]
         table.lines.append(line)
-        kept.append(list(map(sys.intern, cells)))
-        if len(kept) > MAX_IMAGES:
-            check_count(len(kept), MAX_IMAGES, "images")
+        kept += map(sys.intern, cells)
+        check_count(len(table.lines), MAX_IMAGES, "images")
     if not kept:
         raise NoManifest("there are no rows under the header")
-    table.columns = [[row[i] for row in kept] for i in range(len(table.header))]
+    table.columns = [kept[i :: len(table.header)] for i in range(len(table.header))]
     return table

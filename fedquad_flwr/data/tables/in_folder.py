@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from fedquad_flwr.config.schema import ColumnsConfig
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.folders import list_folders
 from fedquad_flwr.data.listing import Listing
@@ -20,54 +21,67 @@ from fedquad_flwr.errors import FedQuadError
 MOST_TABLES = 20  # more files of one kind in a folder are notes on single images
 EXPORTED = ("metadata", "_classes")  # what Hugging Face and Roboflow call theirs
 STORAGE = re.compile("images?|imgs?|jpe?g|png|photos|pictures|masks|part|batch|data")
+LABEL_FOLDER = re.compile("(?i)annotations?|labels?|meta(data)?|(image_)?lists?|splits?|csvs?")
+NO_TABLE = re.compile(r"(?i)readme|licen[cs]e|~\$")  # Excel's lock files start with ~$
+
+
+class Candidate(NamedTuple):
+    path: Path
+    split: str | None  # what its folder is named for
+    finder: Finder
 
 
 def list_folder(path: str, wanted: Wanted) -> Listing:
     root = read_tree(path)
-    tables = _tables(root) if wanted.rules > 1 else []
-    if not tables:
-        return list_folders(root, wanted.rules)
-    asked = wanted.insist and (wanted.named != ColumnsConfig() or wanted.images)
+    tables = _tables(root, None, wanted) if wanted.rules > 1 else []
+    if wanted.for_tables():
+        if by_tables := _list_tables(tables, wanted):
+            return by_tables
+        raise FedQuadError(f"{path} holds no manifest, which data.columns and data.images are for")
     try:
         by_folders = list_folders(root, wanted.rules)
     except FedQuadError:
-        if by_tables := _list_tables(tables, path, wanted):
+        if by_tables := _list_tables(tables, wanted):
             return by_tables
         raise
     classes = set(by_folders.labels)
-    if asked or len(classes) == 1 or all(any(map(STORAGE.fullmatch, words(c))) for c in classes):
-        return _list_tables(tables, path, wanted) or by_folders
+    if len(classes) == 1 or all(any(map(STORAGE.fullmatch, words(name))) for name in classes):
+        return _list_tables(tables, wanted) or by_folders
     try:
-        by_tables = _list_tables(tables, path, wanted)
+        by_tables = _list_tables(tables, wanted)
     except FedQuadError as error:  # class folders need no table
         by_folders.notes.append(f"The classes are the folders. Passed over: {error}")
         return by_folders
-    return _better(by_folders, by_tables, tables) if by_tables else by_folders
+    if not by_tables:
+        return by_folders
+    return _better(by_folders, by_tables, [table.path for table in tables])
 
 
-def _tables(folder: Folder) -> list[Path]:
-    """The files that could be tables, in `folder` and in its splits' folders."""
-    files = [Path(each) for each in scan(folder.path)[2]] if folder.strays else []
-    kinds = Counter(each.suffix for each in files)
-    found = [each for each in files if kinds[each.suffix] <= MOST_TABLES and is_table(each)]
-    found = [each for each in found if each.is_file() and not each.name.startswith("~$")]
+def _tables(folder: Folder, split: str | None, wanted: Wanted) -> list[Candidate]:
+    """The files that could be tables: in `folder`, in its labels' folder and in its splits'."""
+    if not folder.strays:
+        return []
+    finder, found = Finder(wanted.images or folder.path), []
+    for name in ("", *filter(LABEL_FOLDER.fullmatch, folder.empty)):
+        files = scan(str(Path(folder.path, name)))[2]
+        kinds = Counter(file.rpartition(".")[2] for file in files)
+        for path in (Path(file) for file in files if kinds[file.rpartition(".")[2]] <= MOST_TABLES):
+            if not NO_TABLE.match(path.name) and path.is_file() and is_table(path):
+                found.append(Candidate(path, split, finder))
     for inner in folder.folders:
         if split_in(inner.name) or len(folder.folders) == 1:
-            found += _tables(inner)
+            found += _tables(inner, split_in(inner.name) or split, wanted)
     return found
 
 
-def _list_tables(tables: list[Path], root: str, wanted: Wanted) -> Listing | None:
-    """None if no file lists images: a README doesn't."""
+def _list_tables(tables: list[Candidate], wanted: Wanted) -> Listing | None:
+    """None if no file lists images."""
     parts: list[Part] = []
     refusals = []
-    finders = {path.parent: Finder(wanted.images or str(path.parent)) for path in tables}
-    for path in tables:
+    for path, split, finder in tables:
         try:
-            for part in read_parts(path, wanted, finders[path.parent]):
-                if path.parent != Path(root):
-                    part.split = part.split or split_in(path.parent.name)
-                parts.append(part)
+            for part in read_parts(path, wanted, finder):
+                parts.append(replace(part, split=part.split or split))
         except NoManifest as error:
             refusals += [error] if error.lists_images else []
     if refusals and not parts:
@@ -75,7 +89,7 @@ def _list_tables(tables: list[Path], root: str, wanted: Wanted) -> Listing | Non
     if not parts:
         return None
     listing = join(parts)
-    listing.notes.insert(0, f"Labels are read from {some([part.name for part in parts])}")
+    listing.notes.insert(0, f"Tables found: {some([part.name for part in parts])}")
     listing.notes += [f"Passed over: {error}" for error in refusals]
     return listing
 
@@ -84,12 +98,12 @@ def _better(by_folders: Listing, by_tables: Listing, tables: list[Path]) -> List
     """Where both label the images, the table is used if it knows more. They must not disagree."""
     in_folder = dict(zip(map(str, by_folders.pictures()), by_folders.labels, strict=True))
     paths = list(map(str, by_tables.pictures()))
-    if in_folder.keys() - set(paths):
+    if 2 * (unlisted := len(in_folder.keys() - set(paths))) >= len(in_folder):
         return by_folders
     pairs = {(in_folder.get(p), label) for p, label in zip(paths, by_tables.labels, strict=True)}
     if len(pairs) == len(set(by_folders.labels)) == len(set(by_tables.labels)):
         split_alike = set(by_tables.splits) == set(by_folders.splits)
-        if set(by_folders.splits) != {"train"} and not split_alike:
+        if unlisted or (set(by_folders.splits) != {"train"} and not split_alike):
             return by_folders
         knows_more = by_tables.groups or by_tables.sites or not split_alike
         return by_tables if knows_more and (by_tables.sites or not by_folders.sites) else by_folders

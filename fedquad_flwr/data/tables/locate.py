@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
@@ -31,6 +31,8 @@ class Finder:
 
     def __init__(self, root: str) -> None:
         self.root = root
+        # Thousands of classes may each have a 1.png, so such names are looked up once.
+        self._common: dict[str, tuple[list[str], dict[str, list[str]]]] = {}
 
     def direct(self, cell: str) -> str:
         """A manifest made on Windows or a Mac may spell a path another way than this disk does."""
@@ -45,9 +47,14 @@ class Finder:
         """The paths of all the images, as evidence of how words are spelt."""
         return " ".join(path for paths in self._by_stem.values() for path in paths)
 
-    def knows(self, cell: str) -> bool:
-        """Whether some image has this cell's file name."""
-        return bool(cell) and (_is_file(self.direct(cell)) or bool(self._ending(_parts(cell)[-1:])))
+    def leads_to_file(self, cell: str) -> bool:
+        return _is_file(self.direct(cell))
+
+    def test_for(self, cells: Iterable[str]) -> Callable[[str], bool]:
+        """A test of whether a cell names an image, which searches only if these cells need it."""
+        if any(has_suffix(cell) and self.leads_to_file(cell) for cell in cells):
+            return self.leads_to_file
+        return lambda cell: self.leads_to_file(cell) or bool(self._ending(_parts(cell)[-1:]))
 
     def locate(self, cells: list[str], hints: Callable[[int], list[str]]) -> tuple[list[str], str]:
         """Each cell's file, and a note if they had to be searched for.
@@ -55,34 +62,38 @@ class Finder:
         `hints(i)` are the split, site and label of row i: they choose among files of one name.
         A few missing files are left for decoding to name.
         """
-        if all(_is_file(self.direct(cell)) for cell in sample(cells)) and all(
-            map(has_suffix, cells)
-        ):
+        tried = sample(cells)
+        straight = list(map(self.leads_to_file, tried))
+        if all(straight) and all(map(has_suffix, cells)):
             return list(map(self.direct, cells)), ""
-        skip = self._foreign_parts(cells)
+        skip = 0 if any(straight) else self._foreign_parts(cells)
+        if not any(straight) and not any(self._ending(_parts(cell)[skip:]) for cell in tried):
+            above = Finder(str(Path(self.root).absolute().parent))  # as for lists/train.txt
+            if all(map(above.leads_to_file, tried)):
+                return list(map(above.direct, cells)), f"The paths start at {above.root!r}"
+            raise self._absent("its images", cells)
         paths, missing, note = [], [], ""
         for i, cell in enumerate(cells):
-            path = self.direct(cell)
-            if _is_file(path):
-                pass
-            elif found := self._ending(_parts(cell)[skip:]):
-                path = found[0] if len(found) == 1 else _choose(cell, found, hints(i), self.root)
-                note = note or f"Images are found by name: {cell!r} is {path!r}"
-            else:
-                missing.append(cell)
+            if not _is_file(path := self.direct(cell)):
+                if found := self._ending(parts := _parts(cell)[skip:]):
+                    path = found[0] if len(found) == 1 else self._choose(parts, found, hints(i))
+                    note = note or f"Images are found by name: {cell!r} is {path!r}"
+                else:
+                    missing.append(cell)
             paths.append(path)
         if 2 * len(missing) > len(cells):
-            raise FedQuadError(
-                f"{len(missing):,} of its {len(cells):,} images are not at or under {self.root}:"
-                f" {some(missing, 3)}. Set data.images to their folder"
-            )
+            raise self._absent(f"{len(missing):,} of its {len(cells):,} images", missing)
         return paths, note
+
+    def _absent(self, which: str, cells: list[str]) -> FedQuadError:
+        return FedQuadError(
+            f"{which} are not at or under {self.root}: {some(cells, 3)}. Set data.images to their"
+            " folder"
+        )
 
     def _foreign_parts(self, cells: list[str]) -> int:
         """How many leading folders all the paths share that belong to another machine."""
         tried = [_parts(cell) for cell in sample(cells)]
-        if any(_is_file(self.direct(cell)) for cell in sample(cells)):
-            return 0
         folders = {tuple(_parts(cell)[:-1]) for cell in cells}
         levels = zip(*folders, strict=False)
         shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
@@ -106,16 +117,43 @@ class Finder:
         if not parts:
             return []
         *folders, name = parts
+        found, by_folder = self._named(name)
+        if not folders:
+            return found
+        wanted = _loose_folder("/".join(["", *folders]))
+        found = by_folder.get(wanted.rpartition("/")[2], [])
+        return [path for path in found if _folder(path).endswith(wanted)]
+
+    def _named(self, name: str) -> tuple[list[str], dict[str, list[str]]]:
+        """The images with this name, and the same by their folder's name."""
+        if name in self._common:
+            return self._common[name]
         stem, _, suffix = name.rpartition(".") if has_suffix(name) else (name, "", "")
-        found = self._by_stem.get(_loose(stem), [])
-        if suffix:
-            found = [path for path in found if path.lower().endswith(f".{suffix.lower()}")]
-        if folders:
-            wanted = _loose_folder("/".join(["", *folders]))
-            found = [p for p in found if _loose_folder(p.rpartition(os.sep)[0]).endswith(wanted)]
+        alike = self._by_stem.get(_loose(stem), [])
+        found = [path for path in alike if path.lower().endswith(suffix.lower())]
         if len(found) > 1:
             found = [path for path in found if Path(path).stem == stem] or found
-        return found
+        by_folder = defaultdict(list)
+        for path in found:
+            by_folder[_folder(path).rpartition("/")[2]].append(path)
+        if len(alike) > 2:
+            self._common[name] = found, by_folder
+        return found, by_folder
+
+    def _choose(self, parts: list[str], found: list[str], hints: list[str]) -> str:
+        """The one of several files that a row means: by its folders, or as all are the same."""
+        for hint in reversed(hints):  # a short cut, where a hint is the file's own folder
+            found = (len(found) > SAMPLE and self._ending([hint, *parts])) or found
+        for hint in hints:
+            folders = (_parts(path.removeprefix(self.root))[:-1] for path in found)
+            fits = [any(hint in (name, split_in(name)) for name in each) for each in folders]
+            found = [path for path, fit in zip(found, fits, strict=True) if fit] or found
+        if not all(filecmp.cmp(found[0], other, shallow=False) for other in found[1:]):
+            raise FedQuadError(
+                f"{'/'.join(parts)!r} could be {some(found, 3)}. Set data.images to the right"
+                " folder, or write more of each path"
+            )
+        return found[0]
 
 
 def _is_file(path: str) -> bool:
@@ -136,15 +174,5 @@ def _loose(name: str) -> str:
 _loose_folder = lru_cache(2**16)(_loose)
 
 
-def _choose(cell: str, found: list[str], hints: list[str], root: str) -> str:
-    """The one of several files that a row means: by its folders, or as all are the same."""
-    for hint in hints:
-        folders = (_parts(path.removeprefix(root))[:-1] for path in found)
-        fits = [any(hint in (name, split_in(name)) for name in each) for each in folders]
-        found = [path for path, fit in zip(found, fits, strict=True) if fit] or found
-    if not all(filecmp.cmp(found[0], other, shallow=False) for other in found[1:]):
-        raise FedQuadError(
-            f"{cell!r} could be {some(found, 3)}. Set data.images to the right folder, or write"
-            " more of each path"
-        )
-    return found[0]
+def _folder(path: str) -> str:
+    return _loose_folder(path.rpartition(os.sep)[0])

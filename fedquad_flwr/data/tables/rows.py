@@ -91,7 +91,7 @@ def _labelled(rows: Rows, part: Part) -> Rows:
 def _splits_by_folder(rows: Rows, part: Part) -> list[str]:
     """Without a split column, images in train/ and test/ are still split that way."""
     folders = [path.rpartition(os.sep)[0] for path in rows.cells["path"]]
-    shared = len(os.path.commonpath(set(map(os.path.abspath, folders))))
+    shared = len(os.path.commonpath(set(map(os.path.abspath, set(folders)))))
     meanings = {}
     places = list(zip(folders, rows.cells["label"], strict=True))
     for folder, label in set(places):
