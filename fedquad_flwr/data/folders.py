@@ -27,10 +27,10 @@ def list_folders(root: Folder, rules: int) -> Listing:
         name = _name(site) if by_site else ""
         before = len(paths)
         parts = _splits(site, rules)
+        if rules > 1:
+            _check_classes(site, [part for _, part in parts])
         loose += site.images + [i for _, part in parts if part is not site for i in part.images]
         for split, part in parts:
-            if rules > 1:
-                _check_classes(part, certain=part is not site)
             for folder in _classes(part, certain=part is not site):
                 images = folder.all_images()
                 paths += images
@@ -121,17 +121,17 @@ def _check_sites(root: Folder) -> None:
             )
 
 
-def _check_classes(parent: Folder, certain: bool) -> None:
+def _check_classes(site: Folder, parts: list[Folder]) -> None:
     """A split among the classes, or inside one, would be trained on."""
-    names = {each.name.lower() for each in parent.folders}
-    # These are classes too: a train, and valid beside invalid.
-    harmless = {"train"} | ({"valid"} if "invalid" in names else set())
-    for folder in parent.folders:
+    names = [{each.name.lower() for each in part.folders} for part in parts]
+    # These are classes too: a train, valid beside invalid, and what every split has.
+    harmless = {"train"} | ({"valid"} if "invalid" in set.union(*names) else set())
+    harmless |= set.intersection(*names) if len(parts) > 1 else set()
+    for folder in (folder for part in parts for folder in part.folders):
         doubted = [each for each in folder.folders if split_of(each.name) in ("val", "test")]
         if split_of(folder.name):
-            known_class = not folder.folders and (certain or folder.name.lower() in harmless)
-            doubted += [] if known_class else [folder]
-        elif not certain and folder.folders and split_in(folder.name):
+            doubted += [folder] if folder.folders or folder.name.lower() not in harmless else []
+        elif parts[0] is site and folder.folders and split_in(folder.name):
             doubted.append(folder)
         if doubted:
             raise FedQuadError(

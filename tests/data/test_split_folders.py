@@ -52,6 +52,7 @@ def test_unlabelled_images_are_left_out(tmp_path, folder):
         ["oslo/a", "oslo/b", "oslo_test/a", "oslo_test/b"],
         ["x_train/a", "x_train/b", "y_test/a", "y_test/b"],
         ["x_train", "x_test"],
+        ["train/a", "train/val", "test/a"],
         ["train/a", "train/b", "train/test/a"],
     ],
 )

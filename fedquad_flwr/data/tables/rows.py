@@ -58,7 +58,8 @@ def read_rows(part: Part, alone: bool) -> Rows:
         columns.notes.append(f"Columns that are not used: {some(unused)}")
     found = {"path": part.paths, "label": part.labels, "split": splits}
     found |= {role: cells for role, cells in (("site", sites), ("group", groups)) if cells}
-    found, lines = _labelled(Rows(found, columns.table.lines), part)
+    rows = Rows(found, columns.table.lines)
+    found, lines = _labelled(rows, part) if rules > 1 else rows
     cells = {role: _cleaned(role, values, lines, rules) for role, values in found.items()}
     if rules == 1:
         return Rows(cells | {"path": list(map(part.finder.direct, cells["path"]))}, lines)
