@@ -1,4 +1,4 @@
-"""The largest data that is accepted. docs/data.md states these."""
+"""The largest data that is accepted. docs/images.md states these."""
 
 from fedquad_flwr.errors import FedQuadError
 

@@ -67,16 +67,24 @@ def agreed_range(ranges: Iterable[Sequence[float]]) -> Range:
 
 def eight_bits(values: np.ndarray, found: Extent, pixel_range: Range) -> np.ndarray:
     """A deep image whose extent is `found`, scaled by the run's range. NaN becomes black."""
-    if pixel_range and _is_wide(pixel_range) and are_fractions(values, found):
-        pixel_range = (0, 1)
-    elif pixel_range and _about_unit(*pixel_range) and values.dtype.kind != "f":
-        pixel_range = ()  # whole numbers can't be on a scale of fractions
-    black, white = pixel_range or _covering(*np.nan_to_num(found))
+    black, white = _range_for(values, found, pixel_range)
     scaled: np.ndarray = values.astype(np.float32 if values.itemsize <= 2 else np.float64)
     np.fmin(np.fmax(scaled, black, out=scaled), white, out=scaled)
     scaled -= black
     scaled *= 255 / (white - black)
     return np.rint(scaled, out=scaled).clip(0, 255).astype(np.uint8)
+
+
+def _range_for(values: np.ndarray, found: Extent, pixel_range: Range) -> Range:
+    """The run's, unless it has none or this image is plainly on another scale."""
+    (low, high), whole = np.nan_to_num(found), values.dtype.kind != "f"
+    if are_fractions(values, found) and (_is_wide(pixel_range) if pixel_range else high > 1 / 256):
+        return 0, 1
+    if pixel_range and not (whole and high > 1 and _about_unit(*pixel_range)):
+        return pixel_range
+    if low >= 0 and high <= 255 and (whole or not _about_unit(low, high)):
+        return 0, 255  # an 8-bit image in a wider type
+    return _covering(low, high)
 
 
 def _about_unit(low: float, high: float) -> bool:

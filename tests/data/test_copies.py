@@ -7,9 +7,10 @@ from PIL import Image
 
 from fedquad_flwr.cli import main
 from fedquad_flwr.config.compose import compose
+from fedquad_flwr.data import partition_file
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.partition import split_clients
-from fedquad_flwr.data.partition_file import SPLIT_FILE, with_saved_rules
+from fedquad_flwr.data.partition_file import SPLIT_FILE
 
 
 def photo(number):
@@ -44,7 +45,7 @@ def test_a_copy_of_a_training_image_is_left_out_and_counted(tmp_path, said, suff
     put(tmp_path, "test/a", [0, 20, 9], suffix, side)  # the last under another class
     put(tmp_path, "val/b", [21, 1, 20], suffix, side)
     data = load(tmp_path, size=32)
-    assert (len(data.train), which(data.test), which(data.val)) == (16, [20], [21])
+    assert (len(data.train), which(data.test)) == (16, [20]) and which(data.val) == [21]
     assert "2 test images are left out" in said.text
 
 
@@ -98,5 +99,6 @@ def test_a_split_saved_in_format_1_opens_with_its_images(tmp_path):
     stored = dict(np.load(tmp_path / SPLIT_FILE))
     del stored["rules"]
     np.savez(tmp_path / SPLIT_FILE, **stored)
-    cfg = with_saved_rules(compose([*settings, "partition=saved", f"partition.path={tmp_path}"]))
+    saved = compose([*settings, "partition=saved", f"partition.path={tmp_path}"])
+    cfg = partition_file.with_saved_rules(saved)
     assert np.array_equal(split_clients(cfg, load_dataset(cfg.data)).owners, stored["owners"])

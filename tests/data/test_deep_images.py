@@ -9,7 +9,6 @@ from PIL import Image
 
 from fedquad_flwr.data.decode import decode
 from fedquad_flwr.data.describe import describe
-from fedquad_flwr.data.pixel_range import agreed_range
 from fedquad_flwr.errors import FedQuadError
 
 # Every grey level once, and a colour picture of them.
@@ -215,6 +214,8 @@ def test_a_stack_of_slices_is_refused(tmp_path, tags):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_real_sites_that_agree_have_the_pixels_of_their_simulation(tmp_path, seed):
+    from fedquad_flwr.data.pixel_range import agreed_range
+
     rng = np.random.default_rng(seed)
     for site in "pqr":
         dtype = rng.choice(["uint8", "int16", "uint16", "float32"])

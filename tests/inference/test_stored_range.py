@@ -41,6 +41,12 @@ def test_files_arrays_and_opened_images_are_scaled_by_the_models_range(tmp_path,
     np.testing.assert_allclose(trained.embed(given)[1], expected.expand(4, -1), atol=1e-5)
 
 
+@pytest.mark.parametrize("dim", [LEVELS / 255, LEVELS.astype(np.int64), LEVELS.astype(np.float32)])
+def test_a_dim_8_bit_image_in_a_wider_type_is_not_brightened(tmp_path, dim):
+    embeddings = model(tmp_path, range=()).embed([LEVELS, dim])[1]
+    np.testing.assert_allclose(*embeddings, atol=1e-5)
+
+
 def test_the_temperature_divides_the_odds(tmp_path):
     def log_odds(**settings):
         (share,) = (each.confidence for each in model(tmp_path, **settings).predict([LEVELS]))
