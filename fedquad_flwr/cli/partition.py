@@ -3,6 +3,7 @@
 import argparse
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from fedquad_flwr.errors import FedQuadError
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> None:
         with_saved_rules,
     )
     from fedquad_flwr.files import write_atomically
-    from fedquad_flwr.report.split_page import heat_table, split_html, split_table
+    from fedquad_flwr.report.split_page import heat_table, split_html, split_settings, split_table
     from fedquad_flwr.report.table import as_text
     from fedquad_flwr.runs.folder import new_folder
 
@@ -48,6 +49,8 @@ def main(argv: list[str]) -> None:
     dataset = load_dataset(cfg.data)
     split = split_clients(cfg, dataset)
     sites = dataset.sites if split.by_site else ()
+    title = split_settings(replace(cfg, clients=split.client_count), split.by_site)
+    print(printable(title), end="\n\n")
     for table in (split_table(split.counts), heat_table(split.counts, sites)):
         print(printable(as_text(table)))
 
@@ -57,7 +60,6 @@ def main(argv: list[str]) -> None:
         split.owners, split.client_count, cfg.eval.validation, split.by_site, cfg.data.rules
     )
     save_split(folder / SPLIT_FILE, saved, dataset)
-    title = " ".join(overrides) or "The default settings"
     write_atomically(folder / PAGE, split_html(title, split.counts, dataset.classes, sites))
     print(printable(f"The heat map and the sizes: {folder / PAGE}\nTo train on this split:"))
     command = ["fedquad", "train", *_overrides_for(folder / SPLIT_FILE, overrides)]
