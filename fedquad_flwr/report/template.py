@@ -28,7 +28,6 @@ a { color: #0063a0; }
   padding: 14px 16px; box-sizing: border-box; max-width: 100%; flex: 1 1 auto; }
 .card b { display: block; font-size: 26px; }
 figure p { font-size: 13px; width: 0; min-width: 100%; }
-figure .context { margin: 0 0 6px; }
 img { display: block; max-width: 100%; margin: auto; }
 .scroll { overflow: auto; max-height: 720px; }
 table { border-collapse: collapse; width: 100%; font-size: 14px;
@@ -37,6 +36,7 @@ th, td { padding: 5px 10px; text-align: right; border-bottom: 1px solid #edf0f3;
 td { white-space: nowrap; unicode-bidi: isolate; }
 th { border-bottom: 2px solid #c8ced6; position: sticky; top: 0; background: white; }
 .name { text-align: left; white-space: normal; }
+.long { white-space: normal; }
 .floor { color: #566172; background: #f7f8fa; }
 </style>
 </head>
@@ -55,17 +55,17 @@ th { border-bottom: 2px solid #c8ced6; position: sticky; top: 0; background: whi
 <div class="flow">
 {% for table in section.tables %}
 <figure><h3>{{ table.title }}</h3>
-{% if table.context %}<p class="context">{{ table.context }}</p>{% endif %}
 <div class="scroll"><table>
 <tr>{% for cell in table.header -%}
 <th{% if loop.index <= table.labels %} class="name"{% endif %}>{{ cell }}</th>
 {%- endfor %}</tr>
 {% for row in table.rows -%}
 <tr{% if loop.revindex <= table.floor %} class="floor"{% endif %}>{% for cell in row -%}
-<td{% if loop.index <= table.labels %} class="name"{% endif %}>{{ cell }}</td>
+<td{% if loop.index <= table.labels %} class="name"
+{%- elif cell | length > 30 %} class="long"{% endif %}>{{ cell }}</td>
 {%- endfor %}</tr>
 {% endfor -%}
-</table></div><p>{{ table.note }}</p></figure>
+</table></div><p>{{ table.note }}</p><p>{{ table.context }}</p></figure>
 {% endfor %}
 {% for plot in section.plots %}
 <figure><h3>{{ plot.title }}</h3>
