@@ -11,8 +11,8 @@ from fedquad_flwr.errors import FedQuadError
 # How people, spreadsheets, databases, pandas and R write that there is no value.
 NO_VALUE = re.compile(
     r"""(?ix) [-–—?.\s]* | \[\s*\] | \\N | \#[A-Z/0 _]+[!?] | Err:\d+
-    | [<(\[\#]? (n[/.]?a\.? | nan | null | none | nil | missing | undefined | blank(?=\)) | tbd
-    | not[ _]available | no[ _]label | unlabell?ed) [>)\]]?"""
+    | [<(\[\#]? (n[/.]?a\.? | nan | (?-i:NaT) | null | none | nil | missing | undefined
+    | blank(?=\)) | tbd | not[ _]available | no[ _]label | unlabell?ed) [>)\]]?"""
 )
 LIST = re.compile(r"""[\[({]\s*(['"].*,.*['"]|[\d.]+([ ,]+[\d.]+)+)\s*[\])}]|[01]( [01]){2,}""")
 SEPARATOR = re.compile(r"\s*[|;,+&/]\s*|\s+and\s+|\s+")

@@ -42,6 +42,7 @@ def test_a_doubtful_split_stops(table):
     for header, cells, cause in [
         ("label,partition", lambda i: f"a,{i % 3}", "'0', not train"),
         ("label,use", lambda i: f"a,{['train', 'test', 'spare'][i % 3]}", "line 4.*'spare'"),
+        ("label,x", lambda i: ["a,test", "a,"][i % 2], "line 3: the split is missing"),
         ("label,x,y", lambda i: ["a,train,test", "a,test,train"][i % 2], "could each be the split"),
         ("label,site", lambda i: ["a,train", "a,test"][i % 2], "site is the name of a split"),
         ("class", lambda i: ["train", "test"][i % 2], "label is the name of a split"),
@@ -90,6 +91,7 @@ def test_a_column_that_could_be_a_group_stops(table):
     for heading, value in [
         ("tree_id", lambda i: i // 3),
         ("Tier", lambda i: f"K{i // 3:03}"),
+        ("cow", lambda i: 100 + i % 8),
         ("who", lambda i: names[i % 6]),
     ]:
         path = table(f"label,{heading}", lambda i: f"{i % 2},{value(i)}")  # noqa: B023

@@ -27,6 +27,7 @@ LIKELY = {
     "split": {"set", "subset", "partition", "datasplit", "splits", "traintest", "traintestsplit"},
 }
 LIKELY["path"] |= {"idcode", "fname", "filenames", "paths", "images"}
+LIKELY["split"] |= {"dataset", "phase", "usage", "use"}
 FLAGS = {"0": False, "0.0": False, "false": False, "no": False, "": False}
 FLAGS |= {"1": True, "1.0": True, "true": True, "yes": True}
 MOST_SPLITS = 1000  # distinct cells, as in train_0, train_1...
@@ -188,9 +189,14 @@ class Columns:
         if _flagged_split(heading) and self._flags(i):
             return True
         said = set(splits_of(sorted(cells)) or map(split_of, cells)) - {None, UNLABELLED}
-        if key(heading) in LIKELY["split"]:  # codes such as 0, 1 and 2 need explaining
-            return bool(said) or 1 < len(cells) <= 3
-        return ("train" in said and (len(said) > 1 or len(cells) == 1)) or said == {"val", "test"}
+        coded = 1 < len(cells) <= 3 and all(len(cell) <= 2 for cell in cells)  # 0, 1 and 2, say
+        if key(heading) in LIKELY["split"]:
+            return bool(said) or coded
+        if len(said) > 1 or (said == {"train"} and len(cells) == 1):
+            return True
+        # One split beside a few other words is in doubt, unless it is a vehicle or a verdict.
+        ordinary = {"train", "invalid"} & set(map(str.lower, cells)) and "" not in cells
+        return bool(said) and 1 < len(cells) <= 3 and not ordinary
 
     def _as_splits(self, heading: str, cells: list[str]) -> list[str]:
         names = sorted(set(cells))

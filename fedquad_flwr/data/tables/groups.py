@@ -17,9 +17,14 @@ THINGS = (
     "lesion|nodule|tumou?r|case|study|exam|series|accession|encounter|slide|wsi|specimen|biopsy"
     "|scan|volume|video|sequence|animal|plant|group"
 )
-NUMBER = "(?:id|uid|instanceuid|identifier|no|nr|n|num|number|nummer|numero|code|key|ref|name|编号)"
+NUMBER = (
+    "(?:id|uid|instanceuid|identifier|no|nr|n|num|number|nummer|numero|code|barcode|key|ref|hash"
+    "|name|编号)"
+)
 FEWEST = 4  # a column with fewer values, such as left and right, is a property
-CHANCE = 0.01
+MEASURES = {"age", "width", "height", "size", "weight", "score", "year", "date", "time"}
+CODE = re.compile(r"(?=.*[^\W\d])(?=.*\d)(?![\d-]{10}T|\d+x\d+$).*")  # not a time or a size
+CHANCE = 0.01  # that repeated values would all keep to one label by accident
 
 
 def find_groups(columns: Columns, labels: list[str], drawn: bool) -> list[str] | None:
@@ -79,18 +84,16 @@ def _divides(cells: list[str], labels: list[str]) -> bool:
 
 
 def _like_ids(heading: str, cells: list[str], labels: list[str]) -> bool:
-    """By its heading, by values like P017, or by words that each go with one label."""
+    """By its heading, by values like P017, or by values that each go with one label."""
     if not (_repeats(cells) and _divides(cells, labels)):
         return False
     known = _known(cells)
     numbered = any(re.fullmatch(f"{NUMBER}|.*uid", word) for word in words(heading))
     if numbered or "#" in heading or heading.lower().endswith("id"):
         return True
-    if not all(re.search(r"[^\W\d]", cell) for cell in known):
+    if len(known) < min(10, len(cells) / 4) or MEASURES & set(words(heading)):
         return False
-    if all(
-        re.search("[0-9]", cell) and not re.match(r"[0-9-]{10}T|\d+x\d+$", cell) for cell in known
-    ):
+    if all(map(CODE.fullmatch, known)):
         return True
     alike = sum((count / len(labels)) ** 2 for count in Counter(labels).values())
     repeats = sum(cell in known for cell in cells) - len(known)
