@@ -87,9 +87,11 @@ class Gathering(ABC):
         self.missing |= {c: str(why) for c, why in by_client.items() if c not in done}
         if done:
             self.inspect(task, reply)
-            update = under("update", reply.tensors)
-            add = self.sum.add if len(task.clients) == 1 else self.sum.merge
-            add(update, sum(done.values()))
+            update, before = under("update", reply.tensors), self.sum.values
+            if len(task.clients) == 1:
+                self.sum.add(update, sum(done.values()))
+            else:
+                self.sum.merge(update, sum(done.values()), len(done))
             # As if each had sent its own, so that the count doesn't depend on the grouping.
-            self.bytes["up"] += len(done) * 4 * sum(each.numel() for each in update.values())
+            self.bytes["up"] += 4 * (self.sum.values - before)
         return list(done)

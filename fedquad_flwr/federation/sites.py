@@ -92,7 +92,7 @@ class Sites(Population):
 
     def inspect(self, task: Task, reply: Reply, sent: Tensors) -> None:
         [client] = task.clients
-        check_shapes(under("update", reply.tensors), self._rehearsal.shapes(task.round, sent))
+        self._rehearsal.check(under("update", reply.tensors), task.round, sent)
         if state := under(f"state/{client}", reply.tensors):
             check_shapes(state, {"ticket": ()})
         if reply.details.get("lost_state"):

@@ -22,7 +22,9 @@ def release(rows: Tensors, labels: Tensor, classes: int, min_count: int) -> Tens
     """
     shares = _shares(labels, classes, min_count)
     sums = {name: _by_class(shares * each, labels, classes) for name, each in rows.items()}
-    return nest("class_sums", sums) | {"class_counts": _by_class(shares, labels, classes)}
+    # Each sum has counts of its own, since other clients may not report all the same names.
+    counts = {name: _by_class(shares, labels, classes) for name in rows}
+    return nest("class_sums", sums) | nest("class_counts", counts)
 
 
 @torch.no_grad()
@@ -69,7 +71,10 @@ def unpack_symmetric(packed: Tensor, side: int) -> Tensor:
 
 def class_means(mean: Tensors) -> Tensors:
     """From the average of what clients released. A class that nobody released is NaN."""
-    return {name: sums / mean["class_counts"] for name, sums in under("class_sums", mean).items()}
+    return {
+        name: sums / mean[f"class_counts/{name}"]
+        for name, sums in under("class_sums", mean).items()
+    }
 
 
 def _shares(labels: Tensor, classes: int, min_count: int) -> Tensor:

@@ -3,10 +3,13 @@
 import numpy as np
 import torch
 
-from fedquad_flwr.tensors import Tensors
+from fedquad_flwr.tensors import Tensors, under
 
 SCALE = 2.0**36  # fixed point: integers add exactly
 LIMIT = 2.0**25  # on a value's size, so that the sum stays within int64
+SENDERS = "senders"  # in a partial sum, the prefix for the counts of a tensor that only some had
+
+Arrays = dict[str, np.ndarray]
 
 
 class BadUpdate(Exception):
@@ -16,13 +19,16 @@ class BadUpdate(Exception):
 class WeightedSum:
     """Sums fp32 tensors in fixed point, each weighted by its share of `planned` images.
 
+    An update may lack some tensors: each is averaged over the updates that have it.
     It uses NumPy, whose arithmetic leaves no threads spinning on the cores that train.
     """
 
     def __init__(self, planned: int) -> None:
         self.planned = planned
         self.images = 0
-        self._totals: dict[str, np.ndarray] = {}
+        self.values = 0  # the numbers in all the updates together
+        self._totals: Arrays = {}
+        self._senders: Arrays = {}  # for each total, its images and its updates
 
     def add(self, update: Tensors, images: int) -> None:
         """One client's update. If it is refused, the sum is as it was."""
@@ -30,7 +36,7 @@ class WeightedSum:
         if not 0 < images <= 2 * self.planned:
             raise BadUpdate(f"it reports {images} images")
         factor = self._factor(images)
-        self._fold({name: _fixed(each.numpy(), factor) for name, each in update.items()}, images)
+        self._fold({name: _fixed(each.numpy(), factor) for name, each in update.items()}, images, 1)
 
     def add_at_once(self, pairs: list[tuple[Tensors, int]]) -> bool:
         """`add` for each update and its images, on their device, with the same bits.
@@ -49,34 +55,46 @@ class WeightedSum:
                 return False
             fixed = rows.mul_(factors.to(rows.device)[:, None]).round_().sum(0, dtype=torch.int64)
             terms[name] = fixed.view(first.shape).cpu().numpy()
-        self._fold(terms, sum(images))
+        self._fold(terms, sum(images), len(images))
         return True
 
-    def merge(self, partial: Tensors, images: int) -> None:
-        """The `partial()` of another sum with the same plan."""
-        self._fold({name: tensor.numpy().copy() for name, tensor in partial.items()}, images)
+    def merge(self, partial: Tensors, images: int, updates: int = 1) -> None:
+        """The `partial()` of another sum with the same plan, which held this many `updates`."""
+        terms = {name: tensor.numpy().copy() for name, tensor in partial.items()}
+        senders = {name: terms.pop(f"{SENDERS}/{name}") for name in under(SENDERS, partial)}
+        self._fold(terms, images, updates, senders)
 
     def partial(self) -> Tensors:
-        return {name: torch.from_numpy(total) for name, total in self._totals.items()}
+        some = {
+            f"{SENDERS}/{name}": each
+            for name, each in self._senders.items()
+            if each[0] < self.images
+        }
+        return {name: torch.from_numpy(each) for name, each in (self._totals | some).items()}
 
     def mean(self) -> Tensors:
         """Over the images that were added, which may be fewer than planned."""
-        factor = self.planned / self.images / SCALE
-        return {
-            name: torch.from_numpy(np.asarray(total * factor, np.float32))
-            for name, total in self._totals.items()
-        }
+        means = {}
+        for name, total in self._totals.items():
+            factor = self.planned / int(self._senders[name][0]) / SCALE
+            means[name] = torch.from_numpy(np.asarray(total * factor, np.float32))
+        return means
 
     def _factor(self, images: int) -> np.float32:
         return np.float32(SCALE * images / self.planned)
 
-    def _fold(self, terms: dict[str, np.ndarray], images: int) -> None:
+    def _fold(
+        self, terms: Arrays, images: int, updates: int, senders: Arrays | None = None
+    ) -> None:
         for name, term in terms.items():
             if term.shape != self._totals.get(name, term).shape:
                 raise BadUpdate(f"its {name} has the wrong shape")
         for name, term in terms.items():
             if self._totals.setdefault(name, term) is not term:
                 self._totals[name] += term
+            sent = (senders or {}).get(name, np.array([images, updates]))
+            self._senders[name] = self._senders.get(name, 0) + sent
+            self.values += int(sent[1]) * term.size
         self.images += images
 
 

@@ -19,8 +19,9 @@ from fedquad_flwr.evaluation.scores import BINS, confusion_shape
 from fedquad_flwr.federation.messages import Task
 from fedquad_flwr.federation.sums import BadUpdate
 from fedquad_flwr.federation.worker import Worker
+from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.models.spec import ModelSpec
-from fedquad_flwr.tensors import Tensors
+from fedquad_flwr.tensors import Tensors, nest, under
 from fedquad_flwr.training.lanes import Lane, threads
 
 Shapes = dict[str, tuple[int, ...]]
@@ -136,6 +137,12 @@ def _check_within(name: str, counts: Tensor, low: int, high: int) -> None:
         raise BadUpdate(f"its {name} holds no counts, or too large ones")
 
 
+def _is_optional(name: str) -> bool:
+    """Whether it is for a term to report, or not."""
+    by_the_loop = name in ("reported/loss", "reported/quadruplet_share", "reported/geometry")
+    return name.startswith(("reported/", "class_sums/", "class_counts/")) and not by_the_loop
+
+
 class Rehearsal(Worker):
     """Learns what a round's update consists of, under any method, by a step on made-up images."""
 
@@ -144,15 +151,38 @@ class Rehearsal(Worker):
         runtime = replace(cfg.runtime, device="cpu", precision="fp32")
         self.cfg = replace(cfg, local=replace(cfg.local, epochs=1), runtime=runtime)
         self.spec, self._latest = spec, (0, Shapes())
+        # Our terms report the same on every visit. Others' may go by a client's state or images.
+        terms = build_terms(cfg.method)
+        self._reports_vary = any(not type(t).__module__.startswith("fedquad_flwr.") for t in terms)
         labels = np.array([0, 0, 1, len(spec.classes) - 1])
         shape = (len(labels), spec.size, spec.size, spec.channels)
         images = Images(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8), labels)
         self._made_up = Dataset(Path(), spec.classes, (), images, images, np.empty(0))
 
+    def check(self, update: Tensors, round_: int, sent: Tensors) -> None:
+        """Raise BadUpdate unless a site could make this update from what it was `sent`."""
+        expected = self.shapes(round_, sent)
+        if self._reports_vary:
+            optional = {name for name in expected.keys() | update.keys() if _is_optional(name)}
+            found = {name: tuple(update[name].shape) for name in optional & update.keys()}
+            expected = found | {
+                k: v for k, v in expected.items() if k in found or k not in optional
+            }
+            for name in under("class_sums", update) | under("class_counts", update):
+                rows = (len(self.spec.classes), *expected.get(f"class_sums/{name}", ())[1:2])
+                expected |= {f"class_sums/{name}": rows, f"class_counts/{name}": (rows[0], 1)}
+        check_shapes(update, expected)
+
     def shapes(self, round_: int, sent: Tensors) -> Shapes:
         def attend(client: int, lane: Lane) -> Iterator[None]:
-            update, _, _ = yield from self._train(self._order(task), client, lane)
-            self._latest = round_, {name: tuple(each.shape) for name, each in update.items()}
+            order, shapes = self._order(task), Shapes()
+            for _visit in range(
+                2 if self._reports_vary else 1
+            ):  # a first visit, and one with state
+                update, state, _ = yield from self._train(order, client, lane)
+                shapes |= {name: tuple(each.shape) for name, each in update.items()}
+                order = order._replace(states=nest(client, state))
+            self._latest = round_, shapes
 
         if self._latest[0] != round_:
             task = Task("train", self.cfg, self.spec, round_, [0], {"geometry": False}, sent)
