@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 
+from fedquad_flwr.data.limits import MAX_IMAGES
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.sums import BadUpdate, WeightedSum
+from fedquad_flwr.federation.vetting import check_shares
 from fedquad_flwr.participation import share_of
 from fedquad_flwr.tensors import Tensors, size_in_bytes, under
 
@@ -89,9 +91,22 @@ class Gathering(ABC):
             self.inspect(task, reply)
             update, before = under("update", reply.tensors), self.sum.values
             if len(task.clients) == 1:
-                self.sum.add(update, sum(done.values()))
+                check_shares(update)
+                self.sum.add(update, self._weight(task.clients[0], outcomes[0]))
             else:
                 self.sum.merge(update, sum(done.values()), len(done))
             # As if each had sent its own, so that the count doesn't depend on the grouping.
             self.bytes["up"] += 4 * (self.sum.values - before)
         return list(done)
+
+    def _weight(self, client: int, claimed: int) -> int:
+        """The size that the client joined with, whatever it says now."""
+        joined = int(self.population.sizes[client])
+        if not 0 < claimed <= MAX_IMAGES:
+            raise BadUpdate(f"it reports {claimed} images")
+        if claimed != joined:
+            log.warning(
+                "%s: %s reports %d images, and counts for the %d that it joined with",
+                self.occasion, self.population.name(client), claimed, joined,
+            )  # fmt: skip
+        return joined

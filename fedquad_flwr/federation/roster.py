@@ -161,6 +161,11 @@ class Roster:
             site.precision = before.precision
         self.sites[place] = site
         log.info("site %r is back", site.name)
+        if site.train_images != before.train_images:
+            sizes = (site.train_images, before.train_images)
+            log.warning(
+                "site %r has joined anew with %d training images, not %d", site.name, *sizes
+            )
 
     def _greet(self, nodes: dict[int, str]) -> list[Hello]:
         tasks = [Task("hello", self.cfg, self.spec, node=node) for node in nodes]

@@ -26,6 +26,7 @@ from fedquad_flwr.federation.vetting import (
     check_confidence_sums,
     check_counts,
     check_shapes,
+    check_shares,
 )
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.tensors import Tensors, nest, under
@@ -237,6 +238,7 @@ class Sites(Population):
 
         def take(client: int, released: Tensors) -> None:
             check_shapes(released, {name: tuple(each.shape) for name, each in nothing.items()})
+            check_shares(released)
             total.add(released, int(self.sizes[client]))
 
         self._ask("centres", clients, {}, weights, take)

@@ -26,6 +26,8 @@ from fedquad_flwr.training.lanes import Lane, threads
 
 Shapes = dict[str, tuple[int, ...]]
 
+SHARES_ROUNDING = 0.25  # fp32 can be this far off after adding up ten million equal shares
+
 
 def _whole(low: int, high: int) -> Callable[[Any], bool]:
     return lambda value: type(value) is int and low <= value <= high
@@ -106,6 +108,15 @@ def check_shapes(found: Tensors, expected: Shapes) -> None:
             raise BadUpdate(f"its {name} has the wrong shape")
     if len(found) > len(expected):
         raise BadUpdate("it sent a tensor that nobody asked for")
+
+
+def check_shares(update: Tensors) -> None:
+    """Class counts are shares of a client's images. Larger ones would be extra weight."""
+    for name, shares in update.items():
+        if name.partition("/")[0] in ("class_counts", "share") and (
+            shares.min() < 0 or shares.double().sum() > 1 + SHARES_ROUNDING
+        ):
+            raise BadUpdate(f"its {name} counts more images than it has")
 
 
 def check_counts(counts: Tensors, classes: int, final: bool, images: int) -> None:
