@@ -26,7 +26,7 @@ from fedquad_flwr.training.lanes import Lane, threads
 
 Shapes = dict[str, tuple[int, ...]]
 
-SHARES_ROUNDING = 0.25  # fp32 can be this far off after adding up ten million equal shares
+SHARES_ROUNDING = 0.1  # fp32 is several percent off after adding up millions of equal shares
 
 
 def _whole(low: int, high: int) -> Callable[[Any], bool]:
@@ -140,7 +140,8 @@ def check_confidence_sums(sums: Tensors, images: int) -> None:
     check_shapes(sums, {name: tuple(each.shape) for name, each in no_confidence_sums().items()})
     _check_within("images", sums["images"], 0, images)
     _check_within("right", sums["right"], 0, int(sums["images"]))
-    _check_within("confidences", sums["confidences"], 0, ONE * int(sums["images"]))
+    for name in ("confidences", "errors"):
+        _check_within(name, sums[name], 0, ONE * int(sums["images"]))
 
 
 def _check_within(name: str, counts: Tensor, low: int, high: int) -> None:
@@ -180,21 +181,21 @@ class Rehearsal(Worker):
                 k: v for k, v in expected.items() if k in found or k not in optional
             }
             for name in under("class_sums", update) | under("class_counts", update):
-                rows = (len(self.spec.classes), *expected.get(f"class_sums/{name}", ())[1:2])
+                width = expected.get(f"class_sums/{name}", ())[1:2] or (1,)
+                rows = (len(self.spec.classes), *width)
                 expected |= {f"class_sums/{name}": rows, f"class_counts/{name}": (rows[0], 1)}
         check_shapes(update, expected)
 
     def shapes(self, round_: int, sent: Tensors) -> Shapes:
         def attend(client: int, lane: Lane) -> Iterator[None]:
             order, shapes = self._order(task), Shapes()
-            for _visit in range(
-                2 if self._reports_vary else 1
-            ):  # a first visit, and one with state
+            for _visit in range(visits):  # a first visit, and one with state
                 update, state, _ = yield from self._train(order, client, lane)
                 shapes |= {name: tuple(each.shape) for name, each in update.items()}
                 order = order._replace(states=nest(client, state))
             self._latest = round_, shapes
 
+        visits = min(round_, 2) if self._reports_vary else 1
         if self._latest[0] != round_:
             task = Task("train", self.cfg, self.spec, round_, [0], {"geometry": False}, sent)
             self.replicas(task).on_threads(attend, task.clients, threads(1, 1))

@@ -38,8 +38,8 @@ def rare(near, root, tmp_path):
 def test_a_small_class_stays_at_the_site(near, rare, method, server, site, released):
     near.connect(rare, **site)
     summary = near.run(f"{QUICK} rounds=1 method={method} privacy.min_class_count={server}")
-    name = "class_sums/prototypes" if method == "fedproc" else "class_sums/centres"
-    [sums], [counts] = sent(near, "rare", name), sent(near, "rare", "class_counts")
+    name = "prototypes" if method == "fedproc" else "centres"
+    [sums], [counts] = (sent(near, "rare", f"class_{kind}/{name}") for kind in ("sums", "counts"))
     assert sums.any(1).tolist() == counts.any(1).tolist() == released
     assert summary["min_class_count"] == max(5, server)
 
@@ -70,6 +70,8 @@ def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
     ):
         near.output = tmp_path / f"run{number}"
         near.run(f"{QUICK} method={method} local.keep_optimizer=true")
+    near.output = tmp_path / "calibrated"
+    near.run("rounds=0")
     replies = [reply for _, _, reply in near.traffic]
     names = {key.split("/")[-1] for reply in replies for key in (*reply.details, *reply.tensors)}
     table = "".join(re.findall(r"^\|[^|]*\|([^|]*)\|", PAGE.read_text(), re.MULTILINE))

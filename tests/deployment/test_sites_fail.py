@@ -112,6 +112,23 @@ def test_the_others_are_reweighted_without_a_site_that_sends_nan(near, root, cap
     assert "round 1: site 'east' is left out: its parameters diverged" in caplog.text
 
 
+@pytest.mark.parametrize("claimed", [144, 1])
+def test_a_site_weighs_what_it_joined_with(near, root, tmp_path, caplog, claimed):
+    """In a round, in whitening and in the read-out."""
+
+    def claim(task, reply):
+        if "outcomes" in reply.details:
+            reply.details["outcomes"] = [claimed]
+
+    overrides = QUICK + "method=fedquad_plus privacy.min_class_count=5 eval.untrained=false"
+    near.connect_all(root).nodes["east"].tamper = claim
+    near.run(overrides)
+    simulate(root, tmp_path / "simulated", overrides + " eval.scores=[head]")
+    assert near.lines()[0]["images"] == 20 + 24 + 28
+    assert near.model() == (tmp_path / "simulated/model.safetensors").read_bytes()
+    assert f"reports {claimed} images, and counts for the 20" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("method", "change"),
     [
@@ -126,7 +143,8 @@ def test_the_others_are_reweighted_without_a_site_that_sends_nan(near, root, cap
         ("fedquad", say(outcomes=["two\nlines \x1b[2J \ud800"])),
         ("scaffold", put("update/reported/control", torch.zeros(1))),
         ("scaffold", lambda reply: reply.tensors.pop("update/reported/control")),
-        ("fedproc", lambda reply: reply.tensors.pop("update/class_counts")),
+        ("fedproc", lambda reply: reply.tensors.pop("update/class_counts/prototypes")),
+        ("fedproc", put("update/class_counts/prototypes", torch.ones(4, 1))),
         ("moon", put("state/0/ticket", torch.zeros(5))),
     ],
 )
@@ -148,6 +166,8 @@ def test_a_malformed_update_costs_only_its_own_site(near, root, method, change):
         say(classes=["\ud800"]),
         say(size=10**6),
         say(train_images=-1),
+        say(range=[9, 1]),
+        say(spare_images=20),
         say(device=["cpu"]),
         say(moments=[[1], [2]]),
         say(moments=[[1, 1, 1], [0, float("nan"), 0], [0, 0, 0]]),
@@ -167,7 +187,10 @@ def test_a_malformed_greeting_costs_only_its_own_site(near, root, caplog, change
         ("score", put("confusion", torch.full((4, 4), torch.nan))),
         ("score", put("confusion", torch.full((4, 4), -1))),
         ("centres", put("class_sums/centres", torch.zeros(1))),
-        ("centres", put("class_counts", torch.full((4, 1), torch.nan))),
+        ("centres", put("class_counts/centres", torch.full((4, 1), torch.nan))),
+        ("centres", put("class_counts/centres", torch.full((4, 1), 7.0))),
+        ("score", put("confusion", torch.eye(4, dtype=torch.int64) * 100)),
+        ("score", put("gaps", torch.full((15,), 2**40))),
     ],
 )
 def test_malformed_statistics_cost_only_their_own_site(near, root, caplog, kind, change):

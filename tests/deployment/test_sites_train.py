@@ -140,3 +140,22 @@ def test_resuming_brings_the_model_to_a_site_that_lacks_it(near, root, tmp_path,
     near.resume()
     assert near.model("east") == near.model()
     assert is_finished(_settle(f"resume={near.output}", near, simulated=False))
+
+
+@pytest.mark.parametrize("method", ["fedquad_plus", "fedquad_no_ce"])
+def test_the_stored_file_is_sent_whoever_is_connected(near, root, no_page, method):
+    """A read-out or class centres from east alone would be another model."""
+    east = near.connect_all(root).nodes["east"]
+    near.before_round[2] = lambda: setattr(east, "online", False)
+    first = near.run(f"{QUICK} rounds=2 method={method}")
+    stored, near.traffic = near.model(), []
+
+    with pytest.raises(FedQuadError, match="reached none of 'east': not connected"):
+        near.resume("faults.connect_timeout=0.01")
+    east.online, near.nodes["west"].online = True, False
+    second = near.resume("faults.connect_timeout=0.01")
+    assert near.model("east") == near.model() == stored
+    assert second["sites"] == first["sites"] | {
+        "east": first["sites"]["east"] | {"has_model": True}
+    }
+    assert {task.kind for _, task, _ in near.traffic} == {"hello", "store"}
