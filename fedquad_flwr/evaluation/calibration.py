@@ -1,18 +1,23 @@
-"""Temperature scaling and the calibration error, from whole numbers that add up over clients.
+"""Calibration and its error, from whole numbers that add up over clients.
 
 The temperature is the one at which the mean confidence equals the accuracy. Unlike the likelihood,
 that needs only a number from 0 to 1 from each image, so that no wrong label can run away with it.
+A classifier may still be too sure of its best guesses and too unsure of the rest, or the reverse.
+A power on the distances between its logits evens that out.
 """
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.polynomial import Polynomial
 from torch import Tensor
 
-from fedquad_flwr.data.calibration_images import FEWEST, Selection
+from fedquad_flwr.data.calibration_images import FEWEST, PLENTY, Selection
 from fedquad_flwr.evaluation.classifiers import centre_logits, in_pieces
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import subsample
@@ -21,9 +26,11 @@ from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.tensors import Tensors
 
 TEMPERATURES = 2.0 ** np.arange(-12, 16.5, 0.5)  # those that are tried
+POWERS = (1.0, 0.8, 0.65, 0.5, 1.25)
 ERROR_BINS = 15  # of equal width in confidence
 ONE = 2**20  # a confidence of 1, in fixed point
 MOST_IMAGES = 10_000  # of one split; more would cost time and tell nothing new
+MOST_LOGITS = 10_000_000  # images times classes, since each is tried in every way
 
 Classifier = Callable[[Tensor], Tensor]  # embeddings to logits
 
@@ -43,50 +50,79 @@ def calibrated(logits: Tensor, spec: ModelSpec) -> Tensor:
     return logits / (spec.temperature or 1.0)
 
 
+def with_calibration(spec: ModelSpec, found: dict[str, Any]) -> ModelSpec:
+    """`found` is what `fit` gave."""
+    return replace(spec, temperature=found["temperature"], power=found["power"])
+
+
 def no_confidence_sums() -> Tensors:
     """`confidence_sums` of no images."""
-    shapes = {"images": (), "right": (), "confidences": TEMPERATURES.shape}
+    ways = (len(POWERS), len(TEMPERATURES))
+    shapes = {"images": (), "right": (), "confidences": ways, "errors": ways}
     return {name: torch.zeros(shape, dtype=torch.int64) for name, shape in shapes.items()}
 
 
 def confidence_sums(network: Network, centres: Tensor | None, selection: Selection) -> Tensors:
-    """The count of the images, of those classified rightly, and at each temperature their
-    summed confidence. They are embedded in fp32, as `fedquad predict` does."""
+    """The count of the images and of those classified rightly; and for each power and temperature,
+    their summed confidence and its summed squared error."""
+
+    def confidences(logits: Tensor) -> Tensor:
+        bent = (_lags(logits).pow(power) for power in POWERS)
+        odds = [(lags / -each).exp_().sum(1) for lags in bent for each in TEMPERATURES.tolist()]
+        return 1 / torch.stack(odds, 1)
+
     network, sums = copy.copy(network), no_confidence_sums()
-    network.bf16 = False
+    network.bf16 = False  # as `fedquad predict` computes
+    most = min(MOST_IMAGES, MOST_LOGITS // len(network.spec.classes))
     for images, rows in selection:
-        rows = rows[subsample(len(rows), MOST_IMAGES)]
+        rows = rows[subsample(len(rows), most)]
         embeddings, labels = embed(network, images.pixels, rows), torch.tensor(images.labels[rows])
-        right, confidences = _judged(network, centres, embeddings, labels, TEMPERATURES.tolist())
+        right, found = _judged(network, centres, embeddings, labels, confidences)
         sums["images"] += len(rows)
         sums["right"] += right.sum()
-        sums["confidences"] += confidences.sum(0)
+        sums["confidences"] += found.sum(0).view(len(POWERS), -1)
+        sums["errors"] += ((found - ONE * right).square() // ONE).sum(0).view(len(POWERS), -1)
     return sums
 
 
-def fit_temperature(sums: Tensors) -> float | None:
-    """From the total of `confidence_sums`; None if the images are too few."""
+def fit(sums: Tensors) -> dict[str, Any]:
+    """The `temperature` and the `power`, from the total of `confidence_sums`.
+
+    Each power gets its own temperature, and the pair with the least squared error wins. On too
+    few images the power is 1, and on fewer still there is no temperature.
+    """
     images = int(sums["images"])
     if images < FEWEST:
-        return None
+        return {"temperature": None, "power": 1.0}
     # Laplace's rule: being right on all of 20 images doesn't justify certainty.
-    accuracy = (int(sums["right"]) + 1) / (images + 2)
-    confidences = sums["confidences"].numpy() / (ONE * images)  # they fall as the temperature rises
-    found = np.exp(np.interp(-accuracy, -confidences, np.log(TEMPERATURES)))
-    return float(f"{found:.3g}")  # so that machines which round differently store one value
+    accuracy, logs = (int(sums["right"]) + 1) / (images + 2), np.log(TEMPERATURES)
+    confidences, errors = (
+        sums[name].numpy() / (ONE * images) for name in ("confidences", "errors")
+    )
+    fits = []
+    for row in range(len(POWERS) if images >= PLENTY else 1):
+        found = np.interp(-accuracy, -confidences[row], logs)  # they fall as the temperature rises
+        near = np.argsort(abs(logs - found))[:4]  # the error is too curved for a straight line
+        fits.append((Polynomial.fit(logs[near], errors[row, near], 3)(found), row, found))
+    _, row, found = min(fits)
+    # Three digits, so that machines which round differently store one value.
+    return {"temperature": float(f"{np.exp(found):.3g}"), "power": POWERS[row]}
 
 
 def gap_sums(
-    network: Network,
-    centres: Tensor | None,
-    temperature: float | None,
-    embeddings: Tensor,
-    labels: Tensor,
+    network: Network, centres: Tensor | None, spec: ModelSpec, embeddings: Tensor, labels: Tensor
 ) -> Tensors:
-    """The count of the images, and in each bin their confidences less their right answers."""
-    right, confidences = _judged(network, centres, embeddings, labels, [temperature or 1.0])
-    bins = (confidences[:, 0] * ERROR_BINS - 1).clamp_min(0) // ONE
-    gaps = right.new_zeros(ERROR_BINS).index_add_(0, bins, confidences[:, 0] - ONE * right)
+    """The count of the images, and in each bin their confidences less their right answers.
+
+    `spec` says how the logits are calibrated.
+    """
+
+    def confidence(logits: Tensor) -> Tensor:
+        return calibrated(logits, spec).softmax(1).amax(1, keepdim=True)
+
+    right, found = _judged(network, centres, embeddings, labels, confidence)
+    bins = (found[:, 0] * ERROR_BINS - 1).clamp_min(0) // ONE
+    gaps = right.new_zeros(ERROR_BINS).index_add_(0, bins, (found - ONE * right)[:, 0])
     return {"images": torch.tensor(len(labels)), "gaps": gaps}
 
 
@@ -111,17 +147,15 @@ def _judged(
     centres: Tensor | None,
     embeddings: Tensor,
     labels: Tensor,
-    temperatures: list[float],
+    confidences: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor]:
-    """For each image, 1 if it is classified rightly, and its confidence at each temperature."""
+    """Rows by image: 1 if it is classified rightly, and its `confidences` in fixed point."""
     classify = classifier(network, centres)
 
     def judge(piece: Tensor) -> Tensor:
         logits = classify(piece)
-        top, predicted = logits.max(1, keepdim=True)
-        below = logits - top
-        odds = torch.stack([(below / each).exp_().sum(1) for each in temperatures], 1)
-        return torch.cat([predicted, (ONE / odds).nan_to_num().round().long()], 1)
+        fixed = (ONE * confidences(logits)).nan_to_num().round().long()
+        return torch.cat([logits.argmax(1, keepdim=True), fixed], 1)
 
     found = in_pieces(judge, embeddings.to(network.mean.device), len(network.spec.classes)).cpu()
-    return (found[:, 0] == labels.cpu()).long(), found[:, 1:]
+    return (found[:, :1] == labels.cpu()[:, None]).long(), found[:, 1:]

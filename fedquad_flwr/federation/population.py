@@ -13,10 +13,10 @@ from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.calibration_images import FEWEST
 from fedquad_flwr.data.dataset import normalisation, some
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation.calibration import fit_temperature
+from fedquad_flwr.evaluation.calibration import fit, no_confidence_sums
 from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.methods.build import build_terms
-from fedquad_flwr.models.backbones import pretrained_normalisation
+from fedquad_flwr.models.backbones import fitted_size, pretrained_normalisation
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
@@ -106,7 +106,7 @@ class Population(ABC):
         That gives the total `confidence_sums` of some clients' training images, or for None of
         the reserved images.
         """
-        uncalibrated = {"temperature": None, "source": None, "images": 0}
+        uncalibrated = fit(no_confidence_sums()) | {"source": None, "images": 0}
         if not self.cfg.eval.calibrate:
             return uncalibrated
         if self.reserved_images() >= FEWEST:
@@ -114,16 +114,16 @@ class Population(ABC):
             source, sums = "held-out images" if held_out else "validation images", measure(None)
         else:
             source, sums = "clients that never trained", measure(unseen)
-        temperature, images = fit_temperature(sums), int(sums["images"])
-        if temperature is None:
+        found, images = fit(sums), int(sums["images"])
+        if found["temperature"] is None:
             log.info(
                 "the model is uncalibrated: that takes %d images that it wasn't trained on, and "
                 "there are %d (a new run holds some out with eval.calibration_share=0.1)",
                 FEWEST, images,
             )  # fmt: skip
             return uncalibrated
-        log.info("calibrated on %s (%s images): temperature %g", source, f"{images:,}", temperature)
-        return {"temperature": temperature, "source": source, "images": images}
+        log.info("calibrated on %s (%s images)", source, f"{images:,}")
+        return found | {"source": source, "images": images}
 
     def holds_out_images(self) -> bool:
         return bool(self.cfg.eval.calibration_share)
@@ -155,6 +155,7 @@ def model_spec(
         mean,
         std,
         range=range_,
+        backbone_size=None if cfg.data.rules == 1 else fitted_size(model.backbone, size, channels),
     )
 
 

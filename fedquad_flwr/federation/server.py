@@ -2,12 +2,13 @@
 
 import copy
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from fedquad_flwr.evaluation.calibration import with_calibration
 from fedquad_flwr.federation.coordinator import ClientStates, Coordinator, ServerState
 from fedquad_flwr.federation.messages import Link
 from fedquad_flwr.federation.population import Evaluation, Population
@@ -87,8 +88,7 @@ class Server:
                 evaluation.summary["validation"] = population.validate(weights)
             population.replica.load(weights)
             network = copy.deepcopy(population.replica.network)
-        temperature = evaluation.summary["calibration"]["temperature"]
-        network.spec = replace(network.spec, temperature=temperature)
+        network.spec = with_calibration(network.spec, evaluation.summary["calibration"])
         return FinalModel(network, evaluation, traffic)
 
     def _unseen(self) -> list[int]:

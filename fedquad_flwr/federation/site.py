@@ -135,22 +135,19 @@ class SiteWorker(Worker):
         network, embeddings = self._embed(task, images, index)
         classify = calibration.classifier(network, centres)
         labels, classes = torch.tensor(images.labels[index]), len(dataset.classes)
-        counts = {
-            "confusion": scores.confusion(labels, top_class(classify, embeddings, classes), classes)
-        }
+        predicted = top_class(classify, embeddings, classes)
+        counts = {"confusion": scores.confusion(labels, predicted, classes)}
         if "final" not in task.details:
             return Reply(tensors=counts)
-        temperature = task.details["temperature"]
-        network.spec = replace(network.spec, temperature=temperature)
+        spec = calibration.with_calibration(network.spec, task.details["calibration"])
+        network.spec = spec
         released = self._holder(task, dataset).releasable([(images, index)])
         rows = released[0][1] if released else index[:0]
-        counts |= calibration.gap_sums(
-            network, centres, temperature, embeddings[rows], labels[rows]
-        )
+        counts |= calibration.gap_sums(network, centres, spec, embeddings[rows], labels[rows])
         if classes == 2:
             positive = int(task.details["positive"])
-            odds = scores.log_odds(classify(embeddings).detach() / (temperature or 1), positive)
-            found = scores.score_histograms(odds, labels == positive)
+            logits = calibration.calibrated(classify(embeddings).detach(), spec)
+            found = scores.score_histograms(scores.log_odds(logits, positive), labels == positive)
             # With few images of a class, a histogram of scores would show single images.
             enough = found.sum(1, keepdim=True) >= self.min_class_count(task)
             counts["histograms"] = found * enough
@@ -242,9 +239,8 @@ class SiteWorker(Worker):
         settings, rng = task.cfg.eval, generator(task.cfg.seed, "validation")
         mask = hold_out(dataset.train.labels, dataset.train.groups, settings.validation, rng)
         if settings.calibrate and settings.calibration_share and not settings.validation:
-            mask[self._holder(task, dataset).spare(settings.calibration_share, task.cfg.seed)] = (
-                True
-            )
+            holder = self._holder(task, dataset)
+            mask[holder.spare(settings.calibration_share, task.cfg.seed)] = True
         return mask
 
     @contextmanager

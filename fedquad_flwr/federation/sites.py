@@ -106,7 +106,7 @@ class Sites(Population):
         details: dict[str, Any] = {"positive": self._positive}
         if final:
             found = self.calibrate(unseen, partial(self._confidence_sums, model))
-            details["temperature"] = found["temperature"]
+            details["calibration"] = found
             details["final"] = Path(str(self.cfg.output)).name
         counts = self._score_everywhere(model, details)
         total = self._total(counts, "confusion")

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.functional import unfold
 
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.data.calibration_images import SITE_MIN_CLASS_COUNT as SITE_MIN_CLASS_COUNT
 from fedquad_flwr.evaluation.products import linear
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.tensors import Tensors, nest, under

@@ -105,10 +105,8 @@ class VirtualClients(Population):
         if final:
             network, centres = self.replica.network, scores.train_centres
             summary["calibration"] = self.calibrate(unseen, partial(self._confidence_sums, centres))
-            temperature = summary["calibration"]["temperature"]
-            gaps = calibration.gap_sums(
-                network, centres, temperature, scores.embeddings, scores.labels
-            )
+            spec = calibration.with_calibration(self.spec, summary["calibration"])
+            gaps = calibration.gap_sums(network, centres, spec, scores.embeddings, scores.labels)
             summary["calibration_error"] = calibration.calibration_error(gaps)
         if self.split.by_site:
             summary["sites"] = {

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedquad_flwr.config.schema import ColumnsConfig, Config
 from fedquad_flwr.data.dataset import positions
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.partition import split_clients
@@ -45,10 +46,12 @@ def evaluate(
     configured = (run / CONFIG).is_file()
     if path is None and not configured:
         raise FedQuadError(f"{run} has no {CONFIG} to name a test set: add a PATH of images")
-    if positive is None and configured:
-        positive = RunFolder(run).config().eval.positive_class
-    tested = _own_test_set(model, RunFolder(run)) if path is None else _new_test_set(model, path)
-    return _scores(model, tested, positive)
+    cfg = RunFolder(run).config() if configured else Config()
+    if path is None:
+        tested = _own_test_set(model, RunFolder(run))
+    else:
+        tested = _new_test_set(model, path, cfg.data.columns)
+    return _scores(model, tested, cfg.eval.positive_class if positive is None else positive)
 
 
 def _own_test_set(model: Model, run: RunFolder) -> _Tested:
@@ -81,9 +84,9 @@ def _own_test_set(model: Model, run: RunFolder) -> _Tested:
     return _Tested(queries, labels, dataset.sites, dataset.test.sites, predictions)
 
 
-def _new_test_set(model: Model, path: Path) -> _Tested:
+def _new_test_set(model: Model, path: Path, columns: ColumnsConfig) -> _Tested:
     """The test split if there is one, else the val split, else every image."""
-    listing = own_source(path, model.network.spec.channels).read()
+    listing = own_source(path, model.network.spec.channels, columns).read()
     split = next(each for each in ("test", "val", "train") if each in listing.splits)
     chosen = [each == split for each in listing.splits]
     for note in listing.notes:
@@ -106,8 +109,7 @@ def _scores(model: Model, tested: _Tested, positive: str | None) -> dict[str, An
     shape = geometry(tested.embeddings, labels.to(tested.embeddings.device))
     result = {"classes": classes, "test_images": len(labels), **scores.accuracies(matrices)}
     result |= {"separation": shape.separation, "embedding": asdict(shape)}
-    network, temperature = model.network, model.network.spec.temperature
-    gaps = gap_sums(network, model.centres, temperature, tested.embeddings, labels)
+    gaps = gap_sums(model.network, model.centres, model.network.spec, tested.embeddings, labels)
     result["calibration_error"] = calibration_error(gaps)
     if own == "centres":
         result["centres_accuracy"] = scores.accuracy(matrices[own])
