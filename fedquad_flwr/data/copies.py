@@ -55,8 +55,14 @@ def _saved_again(
     sketches = np.concatenate([_sketches(batch) for _, batch in pixels.batches(len(kinds))])[rows]
     tree = KDTree(sketches)
     # A copy is far nearer than any other picture, so a rough search (`eps`) finds it.
-    near = tree.query(sketches, CANDIDATES + 1, eps=3, distance_upper_bound=SKETCH_ERROR * GRID * 4)
-    near = np.where(near[0] <= SKETCH_ERROR * GRID, near[1], np.arange(len(rows))[:, None])
+    reach = SKETCH_ERROR * GRID
+    gaps, near = tree.query(sketches, CANDIDATES + 1, eps=3, distance_upper_bound=4 * reach)
+    possible = (gaps <= reach) & (kinds[rows.take(near, mode="clip")] != kinds[rows, None])
+    look_alike = np.zeros(len(rows), np.int64)
+    if (some := possible.any(1)).any() and len(rows) > 2:
+        usual, found = tree.query(sketches[some], [min(LOOK_ALIKE + 1, len(rows))], eps=2)
+        look_alike[some] = found[:, 0]
+        possible[some] &= gaps[some] <= usual / 2  # a cheaper and laxer form of the last test
 
     @lru_cache(2)
     def picture(i: int, side: int) -> tuple[np.ndarray, np.ndarray]:
@@ -71,7 +77,6 @@ def _saved_again(
         return float(np.linalg.norm(one - other)) / side if alike else np.inf
 
     pairs = []
-    possible = kinds[rows[near]] != kinds[rows, None]
     for i in np.flatnonzero(possible.any(1)).tolist():
         others, side = near[i, possible[i]], pixels.shape[0]
         if np.ptp(sizes := areas[rows[[i, *others]]]):  # resizing changes the finest detail
@@ -79,8 +84,7 @@ def _saved_again(
         limit = PIXEL_ERROR * picture(i, side)[0].std()
         close = {j: apart for j in others if (apart := distance(i, j, side)) <= limit}
         if close and len(rows) > 2:
-            other = tree.query(sketches[i], [min(LOOK_ALIKE + 1, len(rows))], eps=1)[1][0]
-            limit = distance(i, other, side) / NEARER
+            limit = distance(i, look_alike[i], side) / NEARER
         pairs += [(rows[i], rows[j]) for j, apart in close.items() if apart <= limit]
     return np.array(pairs, np.int64).reshape(-1, 2)
 
