@@ -7,7 +7,7 @@ from torch import Tensor
 
 MEMORY = 20
 MAX_STEPS = 1000
-HALVINGS = 20
+RETRIES = 20
 
 Preconditioner = Callable[[Tensor], Tensor]
 
@@ -35,11 +35,13 @@ def minimise(
         if not -slope > tolerance * value:
             break
         progress(count + 1, -slope / value)
-        for _ in range(HALVINGS):
+        for _ in range(RETRIES):
             new_value, new_gradient = objective(point + step)
             if new_value <= value + 1e-4 * slope:
                 break
-            step, slope = step / 2, slope / 2
+            # To the lowest point of the parabola through what is known, within reason.
+            shrink = min(max(0.1, -slope / (2 * (new_value - value - slope))), 0.5)
+            step, slope = step * shrink, slope * shrink
         else:
             break  # what is left to gain is below rounding
         change = new_gradient - gradient

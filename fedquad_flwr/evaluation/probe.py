@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.heartbeat import Heartbeat
@@ -42,8 +43,7 @@ def fit_probe(train: Tensor, labels: Tensor, classes: int) -> Callable[[Tensor],
     def progress(steps: int, gain: float) -> None:
         heartbeat.say(f"the probe, step {steps}: {gain:.0e} left to gain, ends at {TOLERANCE:.0e}")
 
-    start = problem.start().float()
-    weights = minimise(problem.loss, problem.preconditioner, start, TOLERANCE, progress)
+    weights = minimise(problem.loss, problem.preconditioner, problem.start(), TOLERANCE, progress)
 
     def logits(queries: Tensor) -> Tensor:
         result = queries.new_full((len(queries), classes), -torch.inf)
@@ -68,6 +68,8 @@ class _Regression:
             (self.features(x), y)
             for x, y in zip(points.split(rows), labels.split(rows), strict=True)
         ]
+        every = len(self.chunks)
+        self.sample = self.features(points[::every]), labels[::every]
         # For two classes scikit-learn fits one vector: the difference of these two.
         self.penalty = torch.full_like(self.spread, 2.0 if classes == 2 else 1.0)
         self.penalty[-1] = 0
@@ -76,23 +78,36 @@ class _Regression:
         return torch.nn.functional.pad(linear(points, self.axes), (0, 1), value=1.0)
 
     def start(self) -> Tensor:
-        """Linear discriminant analysis, with a ridge.
-
-        Many classes start from their shares alone: with few images of each, the discriminant is
-        far too sure of itself, and takes several times the steps.
-        """
-        if self.classes > FEW_CLASSES:
-            intercepts = self.labels.bincount().log()[:, None]
-            return torch.nn.functional.pad(intercepts - intercepts.mean(), (len(self.axes), 0))
         sums = self.spread.new_zeros(self.classes, len(self.spread))
         for x, y in self.chunks:
             sums.index_add_(0, y, x.double())
-        counts, means = sums[:, -1:], sums[:, :-1] / sums[:, -1:]
+        guess = self._nearest_mean if self.classes > FEW_CLASSES else self._discriminant
+        start = guess(sums[:, -1:], sums[:, :-1] / sums[:, -1:])
+        return (start - start.mean(0)).float()
+
+    def _discriminant(self, counts: Tensor, means: Tensor) -> Tensor:
+        """Linear discriminant analysis, with a ridge."""
         within = torch.diag(self.spread[:-1] * 1.1 + 10) - means.T @ (counts * means)
         weights = torch.linalg.solve(within / len(self.labels), means.T).T
         intercepts = counts.log() - (weights * means).sum(1, keepdim=True) / 2
-        start = torch.cat([weights, intercepts], 1)
-        return start - start.mean(0)
+        return torch.cat([weights, intercepts], 1)
+
+    def _nearest_mean(self, counts: Tensor, means: Tensor) -> Tensor:
+        """As sure of the nearest class mean as is best on a sample of the images.
+
+        With few images of each class, the discriminant is far too sure, and takes many more steps.
+        """
+        x, y = self.sample
+        nearness = torch.cat([means, -means.square().sum(1, keepdim=True) / 2], 1).float()
+        logits, prior = linear(x, nearness), counts.log().float()
+        penalty = float(means.square().sum()) / 2 / len(self.labels)
+
+        def cost(scale: float) -> float:
+            return float(cross_entropy(scale * logits + prior.T, y)) + scale**2 * penalty
+
+        start = nearness * min((2 ** (-k / 2) for k in range(30)), key=cost)
+        start[:, -1:] += prior
+        return start
 
     def loss(self, weights: Tensor) -> tuple[float, Tensor]:
         def part(chunk: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -137,6 +152,7 @@ class _Regression:
         centres = sums / sums[:, -1:]
         centres[:, -1] = 0
         curvature = ((squares - sums * centres).clamp_min(0) + self.penalty).float()
+        curvature[:, -1] += 0.03  # an intercept has no penalty to keep its step within bounds
         centres = centres.float()
 
         def precondition(gradient: Tensor) -> Tensor:
