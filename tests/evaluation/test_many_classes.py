@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from fedquad_flwr.data.dataset import Dataset, Images
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import scores
-from fedquad_flwr.evaluation.probe import check_probe
 from fedquad_flwr.evaluation.score import score
 from fedquad_flwr.models.closed_form import discriminant
 from fedquad_flwr.models.network import initial_network
@@ -79,7 +78,9 @@ def test_a_head_solved_for_more_classes_than_features_is_scikit_learns_discrimin
     assert np.mean(ours == LinearDiscriminantAnalysis().fit(points, labels).predict(points)) > 0.99
 
 
-def test_a_probe_too_large_for_memory_is_refused_with_what_to_change():
-    check_probe(10_000, 512)
+def test_a_probe_too_large_for_memory_is_refused_before_training(drive, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (2200, 4, 4), np.uint8)
+    np.savez(tmp_path / "own.npz", train_images=pixels, train_labels=np.arange(2200) % 1100)
     with pytest.raises(FedQuadError, match=r"model\.embedding.*eval\.scores"):
-        check_probe(10_000, 2048)
+        drive("data=custom", f"data.path={tmp_path / 'own.npz'}", "model.embedding=8192")
+    assert not list(tmp_path.rglob("metrics.jsonl"))
