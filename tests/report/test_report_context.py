@@ -32,7 +32,7 @@ def csv_of(folder):
 def as_format_1(folder):
     config = yaml.safe_load((folder / "config.yaml").read_text())
     for group, key in (("data", "rules"), ("eval", "calibrate"), ("eval", "scores")):
-        del config[group][key]
+        config[group].pop(key, None)
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return folder
 
@@ -182,3 +182,9 @@ def test_calibration_error_is_shown_and_an_uncalibrated_model_is_marked(make_run
     folders = [make_run(summary=calibrated(1.5)), make_run("moon", summary=calibrated(None))]
     [table] = tables.measure_tables(Study(folders), [tables.CALIBRATION])
     assert table.rows == [["fedavg", "2.50 (n=1)"], ["moon", "2.50 (n=1), uncalibrated"]]
+
+
+def test_a_split_names_its_default_alpha_too(tmp_path, capsys):
+    assert main(["partition", "clients=3", f"output={tmp_path}"]) == 0
+    for text in (capsys.readouterr().out, (tmp_path / "split.html").read_text()):
+        assert "digits, clients=3, dirichlet, alpha=0.5" in text
