@@ -16,7 +16,7 @@ def test_those_who_report_nothing_are_no_part_of_the_mean(near, root, tmp_path, 
         near.connect_all(root).run(OVERRIDES)
     else:
         nodes = 1 if where == "in one message" else 3
-        simulate(root, near.output, f"{OVERRIDES} runtime.nodes={nodes} eval.scores=[head]")
+        simulate(root, near.output, f"{OVERRIDES} runtime.nodes={nodes}")
     assert not any(line["missing"] for line in near.lines())
     assert any({"first", "again"} <= reported.keys() for reported in merged)
     for name, value in VALUES.items():

@@ -123,7 +123,7 @@ def test_a_site_weighs_what_it_joined_with(near, root, tmp_path, caplog, claimed
     overrides = QUICK + "method=fedquad_plus privacy.min_class_count=5 eval.untrained=false"
     near.connect_all(root).nodes["east"].tamper = claim
     near.run(overrides)
-    simulate(root, tmp_path / "simulated", overrides + " eval.scores=[head]")
+    simulate(root, tmp_path / "simulated", overrides)
     assert near.lines()[0]["images"] == 20 + 24 + 28
     assert near.model() == (tmp_path / "simulated/model.safetensors").read_bytes()
     assert f"reports {claimed} images, and counts for the 20" in caplog.text

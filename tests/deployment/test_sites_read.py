@@ -10,7 +10,7 @@ from fedquad_flwr.runs.model_file import load_model
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
-QUICK = "rounds=1 local.epochs=1 runtime.threads=1 eval.untrained=false eval.scores=[head] "
+QUICK = "rounds=1 local.epochs=1 runtime.threads=1 eval.untrained=false "
 
 
 def write_scans(folder, low, high):

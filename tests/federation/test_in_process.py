@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedquad_flwr.runs.model_file import model_bytes
+from fedquad_flwr.runs import model_file
 
 STOPS_EARLY = "rounds=9 eval.every=1 eval.validation=0.1 eval.patience=1 local.lr=1e-9"
 
@@ -12,9 +12,9 @@ STOPS_EARLY = "rounds=9 eval.every=1 eval.validation=0.1 eval.patience=1 local.l
     ["method=fedquad_plus", "method=fedquad_no_ce", f"{STOPS_EARLY} model.bn_momentum=1e-6"],
 )
 def test_it_gives_the_same_file(drive, federation, overrides):
-    overrides = [*overrides.split(), "eval.scores=[head]"]
+    overrides = overrides.split()
     run, built = drive(*overrides), federation(*overrides, rounds=2)
     assert [line["loss"] for line in built.lines] == [line["loss"] for line in run.lines]
     assert built.done
     final = built.final_model()
-    assert model_bytes(final.network, final.centres, "fp32") == run.model
+    assert model_file.model_bytes(final.network, final.centres, "fp32") == run.model

@@ -6,7 +6,7 @@ import pytest
 from fedquad_flwr.inference import load
 from fedquad_flwr.inference.evaluate import evaluate
 
-EVERYONE = ("clients=2", "participation=1", "partition=iid", "local.epochs=1", "eval.scores=[head]")
+EVERYONE = ("clients=2", "participation=1", "partition=iid", "local.epochs=1")
 
 
 def noisy(count, seed):
@@ -68,7 +68,7 @@ def test_an_extended_run_keeps_its_images_and_calibrates_on_none_that_it_trained
 
 
 def test_published_data_gives_up_no_images(drive, said):
-    run = drive(*EVERYONE, "rounds=1")
+    run = drive(*EVERYONE, "rounds=1", "eval.scores=[head]")
     assert run.summary["train_images"] + run.summary["test_images"] == 1797
     assert run.summary["calibration"]["temperature"] is None
     assert load(run.path).network.spec.temperature is None
