@@ -23,8 +23,8 @@ from fedquad_flwr.evaluation.classifiers import headless_labels, top_class
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import geometry
 from fedquad_flwr.inference.model import Model
-from fedquad_flwr.runs.checkpoint import Checkpoint
 from fedquad_flwr.runs.folder import CONFIG, RunFolder
+from fedquad_flwr.runs.identity import data_id_of, simulated_data_id
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +64,8 @@ def _own_test_set(model: Model, run: RunFolder) -> _Tested:
         replace(cfg.data, size=network.spec.size, channels=network.spec.channels)
     )
     # With other files, the held-out images could be ones that the model trained on.
-    trained_on = (Checkpoint.load(run.path).population or {}).get("data", dataset.folder.name)
-    if trained_on != dataset.folder.name or not len(dataset.test):
+    changed = data_id_of(run.path) not in (None, simulated_data_id(cfg, dataset))
+    if changed or not len(dataset.test):
         raise FedQuadError("the images have changed since this run: add a PATH of test images")
     index = split_clients(cfg, dataset).train
     dataset = dataset.relabelled(model.classes)
