@@ -8,7 +8,7 @@ PACKAGE = Path(__file__).resolve().parent
 
 
 @cache
-def fingerprint(*_: str) -> str:
+def fingerprint() -> str:
     """A digest of the name and source of every module in the package."""
     modules = {
         path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8")
