@@ -68,7 +68,8 @@ def confidence_sums(network: Network, centres: Tensor | None, selection: Selecti
 
     def confidences(logits: Tensor) -> Tensor:
         bent = (_lags(logits).pow(power) for power in POWERS)
-        odds = [(lags / -each).exp_().sum(1) for lags in bent for each in TEMPERATURES.tolist()]
+        scaled = (lags / -each for lags in bent for each in TEMPERATURES.tolist())
+        odds = [each.clamp_min_(-40).exp_().sum(1) for each in scaled]  # smaller ones are slow
         return 1 / torch.stack(odds, 1)
 
     network, sums = copy.copy(network), no_confidence_sums()

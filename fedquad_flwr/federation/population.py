@@ -118,7 +118,7 @@ class Population(ABC):
         if found["temperature"] is None:
             log.info(
                 "the model is uncalibrated: that takes %d images that it wasn't trained on, and "
-                "there are %d (a new run holds some out with eval.calibration_share=0.1)",
+                "there are %d (docs/calibration.md says which images count)",
                 FEWEST, images,
             )  # fmt: skip
             return uncalibrated
