@@ -69,8 +69,9 @@ eval:
 runtime:
   nodes: 1                # simulated SuperNodes under `fedquad train`
   threads: null           # that train one client; null: by the cores and the clients' sizes
-  device: auto            # auto, cpu, cuda
+  device: auto            # auto, cpu, cuda; mps runs on the CPU
   precision: auto         # auto, fp32, bf16
+  memory: null            # GB that a run may use; null: the machine's, up to 4 a core or 8 in all
   ray_address: null       # a Ray cluster to join
 
 faults:
@@ -86,8 +87,6 @@ hydra:
   output_subdir: null
   run:
     dir: .
-  sweep:
-    dir: ${oc.env:FEDQUAD_SCRATCH}
   help:
     template: |
       usage: fedquad train [OVERRIDE ...]       one run

@@ -2,7 +2,7 @@
 # Our own recipe, on FedQuad's budget. docs/methods.md explains each part.
 defaults:
   - fedquad@method
-  - override /server: momentum
+  - override /server: plus
   - _self_
 
 method:
@@ -15,5 +15,3 @@ local:
   lr: 0.002
   schedule: decay
   augment: flip_crop
-server:
-  momentum: 0.7

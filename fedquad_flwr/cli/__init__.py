@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.hardware import keep_to_quota
 from fedquad_flwr.terminal import log_to, printable
 
 COMMANDS = {
@@ -23,6 +24,7 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    keep_to_quota()  # before NumPy or PyTorch counts the cores
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
         prog="fedquad",

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedquad_flwr.cli.train import run_one
-from fedquad_flwr.config.compose import compose
+from fedquad_flwr.config.compose import compose, typed_settings
 from fedquad_flwr.config.schema import Job
 
 
@@ -14,5 +14,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run", type=Path, help="the run's folder")
     parser.add_argument("overrides", nargs="*", help="such as rounds=40")
     args = parser.parse_args(argv)
-    cfg = replace(compose(args.overrides), resume=str(args.run.resolve()))
+    if "resume" in typed_settings(args.overrides):
+        parser.error("name the run once, without resume=")
+    # The folder's name is set afterwards, so that Hydra never reads it.
+    cfg = replace(compose([*args.overrides, "resume=."]), resume=str(args.run.resolve()))
     return run_one(Job(cfg, args.overrides))

@@ -3,18 +3,22 @@
 import logging
 from pathlib import Path
 
-from fedquad_flwr.config.compose import command_line
+from fedquad_flwr.cli.search import close_sweep, run_search
+from fedquad_flwr.config.compose import Search, command_line
 from fedquad_flwr.config.schema import Config, Job
 from fedquad_flwr.data.sources import check_path
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.flower.launch import simulate
 from fedquad_flwr.runs.jobs import is_finished, place_run, place_sweep
+from fedquad_flwr.terminal import printable
 
 log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> int:
     jobs = command_line(argv)
+    if isinstance(jobs, Search):
+        return run_search(jobs, argv)
     if not jobs:  # Hydra has printed what was asked for
         return 0
     return _sweep(jobs) if jobs[0].swept else run_one(jobs[0])
@@ -25,25 +29,25 @@ def run_one(job: Job) -> int:
         check_path(job.cfg.data)
     cfg = place_run(job, Path.cwd() / "outputs")
     if is_finished(cfg):
-        print(f"FedQuad finished already. Results are in {cfg.output}")
+        print(printable(f"FedQuad finished already. Results are in {cfg.output}"))
         return 0
     [line] = _simulate([cfg])
     if line.startswith("failed"):
         raise FedQuadError(line.removeprefix("failed: "))
-    print(f"FedQuad {line}")
+    print(printable(f"FedQuad {line}"))
     return 0
 
 
 def _sweep(jobs: list[Job]) -> int:
+    for job in jobs:
+        check_path(job.cfg.data)
     root, runs = place_sweep(jobs, Path.cwd() / "outputs")
     left = [cfg for cfg in runs if not is_finished(cfg)]
     log.info("sweep of %d runs, %d of them finished before", len(runs), len(runs) - len(left))
     failed = [line for line in _simulate(left) if line.startswith("failed")]
     for line in failed:
         log.error("%s", line)
-    tally = f"{len(runs) - len(failed)} finished, {len(failed)} failed"
-    print(f"FedQuad sweep: {tally}. Results are in {root}")
-    return 1 if failed else 0
+    return close_sweep(len(runs) - len(failed), len(failed), root)
 
 
 def _simulate(runs: list[Config]) -> list[str]:

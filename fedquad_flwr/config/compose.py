@@ -1,26 +1,40 @@
 """From override strings to a checked `Config`, through Hydra."""
 
+import logging
 import os
 import re
 import sys
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 from unittest.mock import patch
 
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from fedquad_flwr.config.checks import check
-from fedquad_flwr.config.schema import Config, Job
+from fedquad_flwr.config.keys import dotted
+from fedquad_flwr.config.schema import METHOD_KEYS, Config, Job
+from fedquad_flwr.config.sweepers import (
+    Multirun,
+    Outcome,
+    is_grid,
+    parse,
+    sets_a_value,
+    taking_over_multiruns,
+)
+from fedquad_flwr.config.unused import refuse_unused, unused
 from fedquad_flwr.errors import FedQuadError
+
+log = logging.getLogger(__name__)
+
+QUIETLY_UP_TO = 50  # runs, whose settings take about a second to check
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout or a Flower bundle.
@@ -36,8 +50,14 @@ OmegaConf.register_new_resolver(
 
 def compose(overrides: list[str], relative: bool = False) -> Config:
     """Paths become absolute, from the working directory, unless `relative` is set."""
+    overrides = list(map(_quoted, overrides))
     with _one_line_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        cfg = _checked(hydra.compose("config", list(map(_quoted, overrides))))
+        composed = hydra.compose("config", overrides, return_hydra_config=True)
+        with open_dict(composed):
+            if composed.pop("hydra").sweeper.get("params"):
+                raise FedQuadError("this experiment is a sweep, which only `fedquad train` runs")
+        _refuse_hydras_own(overrides)
+        [cfg] = _checked([composed], typed_settings(overrides))
     return cfg if relative else anchor_paths(cfg, Path.cwd())
 
 
@@ -46,25 +66,63 @@ def split_overrides(line: str) -> list[str]:
     return re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", line)
 
 
-def command_line(argv: list[str]) -> list[Job]:
+def typed_settings(overrides: Iterable[str]) -> set[str]:
+    """The dotted keys that overrides set, leaving out their choices of groups."""
+    parsed = map(parse, filter(sets_a_value, map(_quoted, overrides)))
+    return {key for each in parsed for key in dotted({each.key_or_group: each.value()})}
+
+
+def typed_groups(overrides: Iterable[str]) -> set[str]:
+    chosen = (each for each in map(_quoted, overrides) if not sets_a_value(each))
+    return {parse(each).key_or_group for each in chosen if not parse(each).is_hydra_override()}
+
+
+@dataclass
+class Search:
+    """A sweep whose sweeper, such as Optuna, chooses each batch by the scores of those before."""
+
+    multirun: Multirun
+
+    def run(self, folder: Path, score: Callable[[list[Job]], list[Outcome]]) -> None:
+        """The sweeper's own files go into `folder`."""
+        with _one_line_errors():
+            self.multirun.search(folder, lambda batch: score(self._jobs(batch)))
+
+    @property
+    def output(self) -> str | None:
+        return self.multirun.config.output
+
+    def _jobs(self, batch: list[list[str]]) -> list[Job]:
+        typed = self.multirun.arguments
+        # Where the groups are searched too, a later batch may read what this one doesn't.
+        fixed = all(sets_a_value(each) or each in typed for job in batch for each in job)
+        return _swept_jobs(self.multirun, batch, typed if fixed else [])
+
+
+def command_line(argv: list[str]) -> list[Job] | Search:
     """Run Hydra's own command line, and collect the jobs that it would launch."""
-    found: list[tuple[DictConfig, list[str], bool]] = []
+    argv, single = list(map(_quoted, argv)), list[tuple[DictConfig, Any]]()
 
     @hydra.main(str(CONF), "config", version_base="1.3")
     def collect(composed: DictConfig) -> None:
-        state = HydraConfig.get()
-        found.append((composed, list(state.overrides.task), state.mode == RunMode.MULTIRUN))
+        # It is checked later: Hydra would add a line of its own to an error raised here.
+        single.append((composed, HydraConfig.get()))
 
-    # Hydra insists on a folder for a sweep's own files.
+    # A search leaves its sweeper's own results in hydra.sweep.dir.
+    _refuse_hydras_own(each for each in argv if not each.startswith("hydra.sweep.dir="))
     with (
-        tempfile.TemporaryDirectory() as scratch,
-        patch.dict(os.environ, HYDRA_FULL_ERROR="1", FEDQUAD_SCRATCH=scratch),
-        patch.object(sys, "argv", ["fedquad train", *map(_quoted, argv)]),
+        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        patch.object(sys, "argv", ["fedquad train", *argv]),
+        taking_over_multiruns() as multiruns,
         _one_line_errors(),
     ):
         collect()
-        here = Path.cwd()
-        return [Job(anchor_paths(_checked(cfg), here), given, swept) for cfg, given, swept in found]
+        if multiruns and not is_grid(multiruns[0].config.hydra.sweeper):
+            return Search(multiruns[0])
+        _refuse_hydras_own(argv)
+        if multiruns:
+            return _swept_jobs(multiruns[0], multiruns[0].grid(), multiruns[0].arguments)
+        return [_single_job(*each) for each in single]
 
 
 def anchor_paths(cfg: Config, folder: Path | None) -> Config:
@@ -93,12 +151,64 @@ def _quoted(override: str) -> str:
     return override
 
 
-def _checked(composed: DictConfig) -> Config:
-    cfg = cast(Config, OmegaConf.to_object(composed))
-    if stray := sorted(_stray_keys(composed, cfg)):
-        raise FedQuadError(f"there is no setting {stray[0]}")
-    check(cfg)
-    return cfg
+def _refuse_hydras_own(overrides: Iterable[str]) -> None:
+    for each in overrides:
+        if found := re.match(r"\+*(hydra[./](run\.dir|sweep\.\w+|launcher))", each):
+            raise FedQuadError(
+                f"{found[1]} would have no effect: FedQuad launches the runs itself, in `output`"
+            )
+
+
+def _single_job(composed: DictConfig, state: Any) -> Job:
+    """`state` is Hydra's own part of the configuration."""
+    if state.sweeper.get("params") or not is_grid(state.sweeper):
+        raise FedQuadError("the sweeper would have no effect: add -m")
+    overrides = list(state.overrides.task)
+    [cfg] = _checked([composed], typed_settings(overrides))
+    return Job(anchor_paths(cfg, Path.cwd()), overrides)
+
+
+def _swept_jobs(multirun: Multirun, batch: list[list[str]], typed: list[str]) -> list[Job]:
+    """`typed` leaves out what a named experiment sweeps."""
+    if len(batch) > QUIETLY_UP_TO:
+        log.info("checking the settings of %d runs", len(batch))
+    keys = {each.partition("=")[0] for each in typed}
+    settings = typed_settings(x for job in batch for x in job if x.partition("=")[0] in keys)
+    configs = _checked(map(multirun.compose, batch), settings)
+    return [
+        Job(anchor_paths(cfg, Path.cwd()), overrides, swept=True)
+        for cfg, overrides in zip(configs, batch, strict=True)
+    ]
+
+
+def _checked(runs: Iterable[DictConfig], typed: set[str]) -> list[Config]:
+    configs, idle = [], []
+    for composed in runs:
+        cfg = cast(Config, OmegaConf.to_object(composed))
+        if stray := sorted(_stray_keys(composed, cfg)):
+            raise FedQuadError(f"there is no setting {stray[0]}")
+        check(cfg)
+        if cfg.server.name == "average":  # a sweep's server.momentum is for its other servers
+            cfg.server.momentum = 0.0
+        configs.append(cfg)
+        # A resumed run has the stored settings, to which what is typed is held instead.
+        idle.append({} if cfg.resume else unused(cfg) | dict(_dangling(composed, typed)))
+    refuse_unused(typed, idle)
+    return configs
+
+
+def _dangling(composed: DictConfig, typed: set[str]) -> Iterator[tuple[str, str]]:
+    """Typed keys that only a file gives a meaning, where none does."""
+    for key in typed:
+        group, name, *_ = *key.split("."), ""
+        if name == "name" and group in ("method", "server", "data"):
+            value = composed[group].name
+            if value in {path.stem for path in (CONF / group).iterdir()}:
+                yield key, f"it is only a label, and {group}={value} makes the choice"
+        elif group == "method" and name not in METHOD_KEYS:
+            raw = repr(OmegaConf.to_container(composed, resolve=False))
+            if not re.search(rf"\$\{{[^}}]*\.{re.escape(name)}\b", raw):
+                yield key, f"no term of {composed.method.name} takes its value from it"
 
 
 def _stray_keys(composed: DictConfig, cfg: object, prefix: str = "") -> Iterator[str]:

@@ -1,9 +1,16 @@
 """Stored settings of an earlier format, as today's settings that mean the same."""
 
 import copy
+from dataclasses import asdict
 from typing import Any
 
-_WITH_DISTANCE = ("FedQuad", "Quadruplet", "Triplet")
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.config.unused import TERMS_WITH_PARTNERS
+
+_ADDED_IN_FORMAT_2 = {
+    *("data.columns", "data.images", "data.range", "data.rules", "method.first_visit"),
+    *("eval.scores", "eval.calibrate", "eval.calibration_share", "runtime.memory"),
+}
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
@@ -18,16 +25,27 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     values.setdefault("data", {})["rules"] = 1
     values.setdefault("eval", {})["calibrate"] = False
     server = values.get("server", {})
-    if server.get("name") == "average" and (server.get("momentum") or server.get("lr", 1) != 1):
-        server["name"] = "momentum"  # format 1 applied both, whatever the name
+    if server.get("name") == "average" and server.get("momentum"):
+        server["name"] = "momentum"  # format 1 applied it, whatever the name
     method = values.get("method", {})
     for term in method.get("terms", {}).values():
         kind = _own_name(term["type"])
         if kind == "ModelContrast":
             term["first_visit"] = method["first_visit"] = "none"
-        elif kind in _WITH_DISTANCE and term.get("distance") != "squared":
+        elif kind in TERMS_WITH_PARTNERS and term.get("distance") != "squared":
             term["distance"] = "euclidean"  # as any other word was read
     return values
+
+
+def settings_of_format_1(cfg: Config) -> dict[str, Any]:
+    """Those that name a sweep's folder, so that a command finds the one that it made before."""
+    values: dict[str, Any] = {}
+    for group, value in asdict(cfg).items():
+        is_group = isinstance(value, dict)
+        values |= {f"{group}.{key}": value[key] for key in value} if is_group else {group: value}
+    for term in values["method.terms"].values():
+        term.pop("first_visit", None)
+    return {key: value for key, value in values.items() if key not in _ADDED_IN_FORMAT_2}
 
 
 def _own_name(type_: str) -> str:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar
 
+GROUPS = ("method", "data", "partition", "server")  # each is also a folder of options in conf/
+METHOD_KEYS = ("name", "terms", "sampler", "mining")  # every method has these
+
 
 @dataclass
 class ColumnsConfig:
@@ -91,6 +94,7 @@ class RuntimeConfig:
     threads: int | None = None
     device: str = "auto"
     precision: str = "auto"
+    memory: float | None = None
     ray_address: str | None = None
 
 

@@ -1,5 +1,6 @@
 """The parts that a file under conf/method/ puts together."""
 
+from fedquad_flwr.config.rules import NOT_NEGATIVE, POSITIVE, between
 from fedquad_flwr.methods.drift import ControlVariates, ModelContrast, Proximal
 from fedquad_flwr.methods.prototypes import Prototypes
 from fedquad_flwr.methods.term import Step, Term, Visit
@@ -13,6 +14,8 @@ from fedquad_flwr.methods.terms import (
 )
 
 __all__ = [
+    "NOT_NEGATIVE",
+    "POSITIVE",
     "ControlVariates",
     "CrossEntropy",
     "FedQuad",
@@ -26,4 +29,5 @@ __all__ = [
     "Term",
     "Triplet",
     "Visit",
+    "between",
 ]

@@ -1,11 +1,13 @@
 """FedProc: class prototypes that the server averages."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fedquad_flwr.config.rules import POSITIVE
 from fedquad_flwr.methods.term import Step, Term, Visit
 from fedquad_flwr.objectives.losses import prototype_contrast
 from fedquad_flwr.tensors import Tensors
@@ -15,7 +17,7 @@ from fedquad_flwr.tensors import Tensors
 class Prototypes(Term):
     """A contrast against the prototypes that gives way, over the rounds, to cross-entropy."""
 
-    temperature: float
+    temperature: Annotated[float, POSITIVE]
     needs_head = True
     replayable = True
 

@@ -64,7 +64,10 @@ class Visit(Protocol):
 
 @dataclass(kw_only=True)
 class Term:
-    """A part of the objective. Its fields are its settings; it is built anew for each visit."""
+    """A part of the objective. It is built anew for each visit.
+
+    Its fields are its settings, which are checked against their annotations before a run starts.
+    """
 
     weight: float = 1.0
 

@@ -1,12 +1,17 @@
 """Terms that need nothing but the batch."""
 
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fedquad_flwr.config.rules import NOT_NEGATIVE, POSITIVE, between
 from fedquad_flwr.methods.term import Step, Term
 from fedquad_flwr.objectives import losses
+
+Margin = Annotated[float, NOT_NEGATIVE]
+Distance = Literal["euclidean", "squared"]
 
 
 class CrossEntropy(Term):
@@ -19,9 +24,9 @@ class CrossEntropy(Term):
 
 @dataclass
 class FedQuad(Term):
-    m1: float
-    m2: float
-    distance: str
+    m1: Margin
+    m2: Margin
+    distance: Distance
     partners = 3
     replayable = True
 
@@ -39,8 +44,8 @@ class Quadruplet(FedQuad):
 
 @dataclass
 class Triplet(Term):
-    margin: float
-    distance: str
+    margin: Margin
+    distance: Distance
     partners = 2
     replayable = True
 
@@ -50,7 +55,7 @@ class Triplet(Term):
 
 @dataclass
 class SupCon(Term):
-    temperature: float
+    temperature: Annotated[float, POSITIVE]
     replayable = True
 
     def loss(self, step: Step) -> Tensor:
@@ -59,8 +64,8 @@ class SupCon(Term):
 
 @dataclass
 class Relaxation(Term):
-    temperature: float
-    threshold: float
+    temperature: Annotated[float, POSITIVE]
+    threshold: Annotated[float, between(-1, 1)]
     replayable = True
 
     def loss(self, step: Step) -> Tensor:

@@ -5,7 +5,8 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,13 @@ from fedquad_flwr.config.checks import check
 from fedquad_flwr.config.migrate import migrated
 from fedquad_flwr.config.schema import Config, from_dict
 from fedquad_flwr.errors import CannotResume, FedQuadError
-from fedquad_flwr.files import numbered, remove_partials, write_atomically
+from fedquad_flwr.files import naming, numbered, remove_partials, write_atomically
 from fedquad_flwr.runs import FORMAT
 
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 MODEL, CHECKPOINT, ANALYSIS = "model.safetensors", "checkpoint.safetensors", "analysis.npz"
-_OURS = (CONFIG, METRICS, SUMMARY, MODEL, CHECKPOINT, ANALYSIS, "report.html", "clients")
+CLIENTS = "clients"
+_OURS = (CONFIG, METRICS, SUMMARY, MODEL, CHECKPOINT, ANALYSIS, CLIENTS, "report.html")
 
 
 class RunFolder:
@@ -54,12 +56,16 @@ class RunFolder:
         if self.summary().get("format", FORMAT) > FORMAT:
             raise FedQuadError(f"{self.path} was written by a newer FedQuad: upgrade to open it")
         try:
-            cfg = from_dict(Config, migrated(yaml.safe_load((self.path / CONFIG).read_bytes())))
+            stored = yaml.load((self.path / CONFIG).read_bytes(), yaml.CSafeLoader)
+            # A file that was cut short is still YAML, and defaults must not stand in for the rest.
+            if absent := {each.name for each in fields(Config)} - stored.keys():
+                raise KeyError(*absent)
+            cfg = from_dict(Config, migrated(stored))
+            check(cfg)
         except FileNotFoundError:
             raise FedQuadError(f"{self.path} is not a run: it has no {CONFIG}") from None
-        except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
-            raise FedQuadError(f"{self.path / CONFIG} is not a run's configuration") from error
-        check(cfg)
+        except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
+            raise CannotResume(f"{self.path / CONFIG} is not a whole configuration") from error
         return cfg
 
     def write_config(self, cfg: Config) -> None:
@@ -84,19 +90,37 @@ class RunFolder:
         return read_header(path) if path.exists() else {}
 
     def append_round(self, line: dict[str, Any]) -> None:
-        with (self.path / METRICS).open("a") as file:
+        with naming(self.path / METRICS), (self.path / METRICS).open("a") as file:
             file.write(json.dumps(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
 
-    def keep_rounds(self, rounds: int) -> list[dict[str, Any]]:
-        """Cut off what a killed run wrote after its last checkpoint, and return the rest."""
+    def read_rounds(self, rounds: int) -> Iterator[dict[str, Any]]:
+        """The first lines of metrics.jsonl, all of which must be whole."""
+        if not rounds:
+            return
+        path, number = self.path / METRICS, 1
+        try:
+            with path.open("rb") as file:
+                for number in range(1, rounds + 1):
+                    line = json.loads(text := file.readline())
+                    if line["round"] != number or not text.endswith(b"\n"):
+                        raise ValueError
+                    yield line
+        except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
+            raise CannotResume(f"{path} is missing or damaged at round {number}") from error
+
+    def keep_rounds(self, rounds: int) -> None:
+        """Remove what a killed run wrote after its last checkpoint."""
         remove_partials(self.path)
         with (self.path / METRICS).open("a+b") as file:
             file.seek(0)
-            kept = file.readlines()[:rounds]
-            file.truncate(sum(map(len, kept)))
-        return [json.loads(line) for line in kept]
+            file.truncate(sum(map(len, islice(file, rounds))))
+
+
+def client_file(folder: Path, client: int | str, version: int) -> Path:
+    """In a run's folder of the clients' states."""
+    return folder / f"{client}-{version}.safetensors"
 
 
 def read_header(path: Path) -> dict[str, Any]:

@@ -1,0 +1,39 @@
+"""Mistakes that take more than the settings to see, refused before Ray starts.
+
+PyTorch is imported only where a check needs it, since it otherwise loads while Ray starts.
+"""
+
+from importlib.util import find_spec
+
+from fedquad_flwr.config.compose import CONF, typed_groups, typed_settings
+from fedquad_flwr.config.schema import GROUPS, Job
+from fedquad_flwr.data.limits import check_shape
+from fedquad_flwr.errors import FedQuadError
+
+
+def preflight(job: Job) -> None:
+    cfg = job.cfg
+    if cfg.tensorboard and not find_spec("tensorboard"):
+        raise FedQuadError('tensorboard=true needs an extra: pip install ".[tensorboard]"')
+    if cfg.resume:
+        return
+    check_shape(cfg.data.size, cfg.data.channels)
+    if cfg.partition.name == "saved" and not cfg.partition.path:
+        raise FedQuadError("partition=saved needs partition.path, as `fedquad partition` prints it")
+    if not _has_our_terms(job):
+        from fedquad_flwr.methods.build import check_terms
+
+        check_terms(cfg.method)
+    if cfg.model.backbone.startswith("timm/"):
+        from fedquad_flwr.models.backbones import pretrained_normalisation
+
+        pretrained_normalisation(cfg.model.backbone, 3)  # which looks the name up
+
+
+def _has_our_terms(job: Job) -> bool:
+    """Whether they are as a file of ours gives them, from keys that `config.checks` has seen."""
+    options = {f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml")}
+    chosen = {each.lstrip("+") for each in job.overrides if typed_groups([each]).difference(GROUPS)}
+    return chosen | {f"method={job.cfg.method['name']}"} <= options and not any(
+        key.startswith("method.terms") for key in typed_settings(job.overrides)
+    )
