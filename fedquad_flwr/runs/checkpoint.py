@@ -8,11 +8,11 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 
-from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.errors import CannotResume
 from fedquad_flwr.federation.coordinator import ServerState
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.runs import FORMAT
-from fedquad_flwr.runs.folder import CHECKPOINT
+from fedquad_flwr.runs.folder import CHECKPOINT, CLIENTS, client_file
 from fedquad_flwr.tensors import Tensors, nest, under
 
 
@@ -27,7 +27,12 @@ class ClientFiles:
         return len(self.versions)
 
     def get(self, client: int) -> Tensors | None:
-        return load(self._path(client).read_bytes()) if client in self.versions else None
+        if client not in self.versions:
+            return None
+        try:
+            return load(self._path(client).read_bytes())
+        except (FileNotFoundError, SafetensorError) as error:
+            raise CannotResume(f"{self._path(client)} is missing or damaged") from error
 
     def __setitem__(self, client: int, state: Tensors) -> None:
         self.folder.mkdir(exist_ok=True)
@@ -43,7 +48,7 @@ class ClientFiles:
             self._outdated.pop().unlink(missing_ok=True)
 
     def _path(self, client: int) -> Path:
-        return self.folder / f"{client}-{self.versions[client]}.safetensors"
+        return client_file(self.folder, client, self.versions[client])
 
 
 @dataclass
@@ -75,7 +80,7 @@ class Checkpoint:
         """Where there is none, one at round 0 with no weights."""
         path = folder / CHECKPOINT
         if not path.exists():
-            return cls(ServerState({}), ClientFiles(folder / "clients", {}))
+            return cls(ServerState({}), ClientFiles(folder / CLIENTS, {}))
         try:
             with safe_open(path, "pt") as file:
                 header = json.loads(file.metadata()["fedquad"])
@@ -85,7 +90,7 @@ class Checkpoint:
                 under(name, tensors) for name in ("weights", "shared", "optimizer", "kept")
             )
             state = ServerState(weights, header["round"], shared, optimizer)
-            clients = ClientFiles(folder / "clients", versions)
+            clients = ClientFiles(folder / CLIENTS, versions)
             return cls(state, clients, header["population"], header["notes"], kept)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise FedQuadError(f"{path} is not a whole checkpoint ({error})") from error
+            raise CannotResume(f"{path} is not a whole checkpoint ({error})") from error

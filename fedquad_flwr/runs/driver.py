@@ -7,100 +7,116 @@ from contextlib import closing, suppress
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
-
 from fedquad_flwr import __version__
+from fedquad_flwr.config.keys import filled_in
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.config.unused import refuse_partition_of_sites
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.partition import split_clients
-from fedquad_flwr.errors import FedQuadError, describe
+from fedquad_flwr.errors import CannotResume, FedQuadError, describe
 from fedquad_flwr.federation.alone import local_only
-from fedquad_flwr.federation.coordinator import Coordinator
 from fedquad_flwr.federation.messages import Link
 from fedquad_flwr.federation.population import Population
+from fedquad_flwr.federation.server import Server
 from fedquad_flwr.federation.sites import Sites
-from fedquad_flwr.federation.surveys import whitened
 from fedquad_flwr.federation.virtual import VirtualClients
+from fedquad_flwr.files import replacing_together
+from fedquad_flwr.methods.build import check_terms
 from fedquad_flwr.runs.checkpoint import Checkpoint
-from fedquad_flwr.runs.folder import RunFolder
-from fedquad_flwr.runs.jobs import filled_in
-from fedquad_flwr.runs.progress import Progress
-from fedquad_flwr.runs.shipped import Shipped, ship
-from fedquad_flwr.tensors import nest
+from fedquad_flwr.runs.folder import CONFIG, MODEL, SUMMARY, RunFolder
+from fedquad_flwr.runs.identity import deployed_data_id, simulated_data_id
+from fedquad_flwr.runs.learning import why_untrained
+from fedquad_flwr.runs.progress import Progress, site_in_words
+from fedquad_flwr.runs.resuming import ROUNDS_ASKED, UNSCORED, check_resumable, has_ended
+from fedquad_flwr.runs.shipped import Shipped, send_stored_model, ship
+from fedquad_flwr.tensors import under
 
 log = logging.getLogger(__name__)
 
 _PER_ROUND = ("accuracy", "centres_accuracy", "separation", "embedding")
+_REMEMBERED = ("quadruplet_share", "images", "bytes", "loss", "validation")  # of each round's line
 MOST_TRAINED_ALONE = 100
 
 
 def drive(cfg: Config, link: Link, label: str = "") -> dict[str, Any]:
-    """Train into `cfg.output`, or with `cfg.resume` go on there. Returns the summary."""
+    """Train into `cfg.output`, or with `cfg.resume` go on there. Returns the summary.
+
+    A finished run keeps its model, scores, settings and status until new ones are all written.
+    """
     folder = RunFolder(str(cfg.output))
     with folder.held():
         if not cfg.resume:
             folder.check_free()
             folder.write_config(cfg)
+        else:
+            mode = "simulation" if link.simulated else "deployment"
+            if (stored := folder.summary().get("mode", mode)) != mode:
+                raise FedQuadError(f"this run is a {stored}, and goes on only as one")
+            if has_ended(cfg):
+                return _deliver(cfg, link, folder)
+            check_resumable(cfg)
         run = _Run(cfg, link, folder, label)
         try:
             return run.complete()
         except BaseException as error:
-            # A finished run stays finished if going on with it fails before any change.
-            if folder.summary().get("status") != "finished":
-                with suppress(OSError):  # the disk may be full
-                    run.write_summary("failed", error=describe(error))
+            with suppress(OSError):  # the disk may be full
+                run.note_status("failed", error=describe(error))
             raise
+
+
+def _deliver(cfg: Config, link: Link, folder: RunFolder) -> dict[str, Any]:
+    """Bring a finished run's model to the sites that lack it."""
+    summary, record = folder.summary(), None
+    if not all(site.get("has_model", True) for site in summary.get("sites", {}).values()):
+        with suppress(CannotResume):  # the sites can be found without it
+            record = folder.checkpoint_header().get("population")
+        summary = send_stored_model(cfg, link, folder.path, summary, record)
+        folder.write_summary(summary)
+    return summary
 
 
 class _Run:
     population: Population
     checkpoint: Checkpoint
+    server: Server
 
     def __init__(self, cfg: Config, link: Link, folder: RunFolder, label: str) -> None:
         self.cfg, self.link, self.folder, self.label = cfg, link, folder, label
         self.started = time.perf_counter()
+        self.lines: list[dict[str, Any]] = []
         earlier = folder.summary()
-        self.facts = {key: earlier[key] for key in earlier.keys() & {"rounds", "mode", "filled_in"}}
-        if not earlier:
-            self.write_summary("running")
+        lasting = earlier.keys() & {"rounds", "mode", "filled_in", "data_id"}
+        self.facts = {key: earlier[key] for key in lasting}
+        self.finished = earlier.get("status") == "finished"
+        if not earlier and not (folder.path / MODEL).exists():
+            self.note_status("running")
 
     def complete(self) -> dict[str, Any]:
         self._prepare()
-        cfg, state = self.cfg, self.checkpoint.state
-        lines = self.folder.keep_rounds(state.round) if state.round else []
-        board = self.folder.path / "tensorboard" if cfg.tensorboard else None
-        if cfg.model.whiten and cfg.rounds and not state.round:
-            traffic = self.checkpoint.notes["whitening_bytes"] = {}
-            state.weights = whitened(self.population, self.link, state.weights, traffic)
+        server, notes = self.server, self.checkpoint.notes
+        if done := server.state.round - (UNSCORED in notes):
+            self.lines = list(map(_remembered, self.folder.read_rounds(done)))
+            self.folder.keep_rounds(done)
+        board = self.folder.path / "tensorboard" if self.cfg.tensorboard else None
         final = None
-        with closing(Progress(self.label, cfg.rounds, board, state.round)) as progress:
-            while state.round < cfg.rounds and not self._out_of_patience():
+        with closing(Progress(self.label, self.cfg.rounds, board, done)) as progress:
+            while UNSCORED in notes or not server.done:
                 line, final = self._play_round()
-                self._commit(line)
                 progress.show(line)
-                lines.append({key: line[key] for key in ("quadruplet_share", "images", "bytes")})
-        return self._finish(final, lines)
+        return self._finish(final)
 
-    def write_summary(self, status: str, **more: Any) -> dict[str, Any]:
+    def note_status(self, status: str, **more: Any) -> None:
+        if not self.finished:
+            self.folder.write_summary(self._summary(status, **more))
+
+    def _summary(self, status: str, **more: Any) -> dict[str, Any]:
         packages = {name: version(name) for name in ("flwr", "ray", "torch", "numpy")}
         versions = {"fedquad": __version__, "python": platform.python_version()} | packages
-        summary = {"status": status} | self.facts | more | {"versions": versions}
-        self.folder.write_summary(summary)
-        return summary
+        return {"status": status} | self.facts | more | {"versions": versions}
 
     def _prepare(self) -> None:
-        mode = "simulation" if self.link.simulated else "deployment"
-        if self.facts.get("mode", mode) != mode:
-            raise FedQuadError(f"this run is a {self.facts['mode']}, and goes on only as one")
         self.checkpoint = checkpoint = Checkpoint.load(self.folder.path)
-        if self.cfg.rounds < checkpoint.state.round:
-            raise FedQuadError(f"rounds={self.cfg.rounds}, but {checkpoint.state.round} are done")
-        population: Population
-        if self.link.simulated:
-            split = split_clients(self.cfg, load_dataset(self.cfg.data))
-            population = VirtualClients(self.cfg, split, self.link, checkpoint.population)
-        else:
-            population = Sites(self.cfg, self.link, checkpoint.population)
+        population = self._gather()
         if self.cfg.eval.local_only and len(population.sizes) > MOST_TRAINED_ALONE:
             raise FedQuadError(f"eval.local_only is for up to {MOST_TRAINED_ALONE} clients")
         self.initial = population.replica.weights()
@@ -111,10 +127,13 @@ class _Run:
         chosen = {*self.facts.get("filled_in", []), *filled_in(self.cfg, population.cfg)}
         self.facts["filled_in"] = sorted(chosen)
         self.population, self.cfg = population, population.cfg
+        stored = (checkpoint.state, checkpoint.clients, checkpoint.notes, checkpoint.kept)
+        self.server = Server(population, self.link, *stored)
         self.facts["rounds"] = checkpoint.state.round
         self._describe()
-        self.write_summary("running")
-        self.folder.write_config(self.cfg)
+        self.note_status("running")
+        if not self.finished:
+            self.folder.write_config(self.cfg)
         log.info(
             "%s%s on %s images of %d classes, %s clients, %s in %s%s",
             self.label, self.cfg.method["name"], f"{self.facts['train_images']:,}",
@@ -123,6 +142,22 @@ class _Run:
             f", going on after round {checkpoint.state.round}" if checkpoint.state.round else "",
         )  # fmt: skip
 
+    def _gather(self) -> Population:
+        """Settings that a run has trained with are not called into question."""
+        cfg, record = self.cfg, self.checkpoint.population
+        if not record:
+            check_terms(cfg.method)
+        if not self.link.simulated:
+            if not record:
+                refuse_partition_of_sites(cfg.partition)
+            return Sites(cfg, self.link, record)
+        split = split_clients(cfg, load_dataset(cfg.data))
+        if split.by_site and cfg.partition.name != "saved" and not record:
+            refuse_partition_of_sites(cfg.partition)
+        population = VirtualClients(cfg, split, self.link, record)
+        self.facts["data_id"] = simulated_data_id(cfg, split.dataset)
+        return population
+
     def _describe(self) -> None:
         population = self.population
         self.facts |= population.describe()
@@ -130,22 +165,35 @@ class _Run:
             "classes": population.spec.classes,
             "train_images": int(population.sizes.sum()),
         }
+        if not self.link.simulated:
+            self.facts["data_id"] = deployed_data_id(population.record())
 
     def _play_round(self) -> tuple[dict[str, Any], Shipped | None]:
         """The round's line, and the final model if that is this round's."""
-        settings, state, kept = self.cfg.eval, self.checkpoint.state, self.checkpoint.kept
-        last = state.round + 1 == self.cfg.rounds
-        due = last or (settings.every > 0 and (state.round + 1) % settings.every == 0)
-        self.population.refresh()
-        clients, measure = self.checkpoint.clients, due and settings.local_models
-        line = self.link.play(Coordinator(self.population, state, clients, measure))
-        self._note_clients(line)
-        if not due:
-            return line, None
-        if settings.validation:
-            line["validation"] = self._validate()
+        notes, final = self.checkpoint.notes, None
+        if not (line := notes.get(UNSCORED)):
+            line = self.server.play()
+            if self.server.evaluation_due:  # scoring can take long, so the training is saved first
+                notes[UNSCORED] = line
+                self._save()
+        self.lines.append(_remembered(line))
+        if notes.pop(UNSCORED, None):
+            final = self._score(line)
+            self.lines[-1] = _remembered(line)
+        # The line goes first: resuming cuts off one that has no checkpoint.
+        if line["round"] == 1:
+            self.folder.keep_rounds(0)
+        self.folder.append_round(line)
+        self._save()
+        return line, final
+
+    def _score(self, line: dict[str, Any]) -> Shipped | None:
+        state, notes, kept = self.checkpoint.state, self.checkpoint.notes, self.checkpoint.kept
+        if self.cfg.eval.validation:
+            line["validation"] = self.server.validate()
         # Early stopping may ship an earlier round's model.
-        if last and self.checkpoint.notes.get("best_round") in (None, state.round):
+        last = state.round == self.cfg.rounds and notes.get("best_round") in (None, state.round)
+        if last and not self._why_untrained():
             shipped = ship(self.population, self.link, self.checkpoint)
             evaluation = shipped.evaluation
         else:
@@ -154,52 +202,65 @@ class _Run:
             if evaluation.test_centres is not None:
                 kept["centres"] = evaluation.test_centres
         line |= {key: evaluation.summary[key] for key in _PER_ROUND if key in evaluation.summary}
-        return line, shipped
+        return shipped
 
-    def _note_clients(self, line: dict[str, Any]) -> None:
-        notes = self.checkpoint.notes
-        notes["trained"] = sorted({*notes.get("trained", []), *line["clients"]})
-
-    def _validate(self) -> float:
-        state, notes = self.checkpoint.state, self.checkpoint.notes
-        accuracy = self.population.validate(state.weights)
-        notes["waited"] = notes.get("waited", 0) + 1
-        if self.cfg.eval.patience and accuracy > notes.get("best", -1):
-            notes |= {"best": accuracy, "best_round": state.round, "waited": 0}
-            self.checkpoint.kept |= nest("best", state.weights)
-        return accuracy
-
-    def _out_of_patience(self) -> bool:
-        return self.checkpoint.notes.get("waited", 0) >= (self.cfg.eval.patience or np.inf)
-
-    def _commit(self, line: dict[str, Any]) -> None:
-        """The line goes first: resuming cuts off one that has no checkpoint."""
-        if line["round"] == 1:
-            self.folder.keep_rounds(0)
-        self.folder.append_round(line)
+    def _save(self) -> None:
         self.checkpoint.population = self.population.record()
+        self.checkpoint.notes[ROUNDS_ASKED] = self.cfg.rounds
         self.checkpoint.save(self.folder.path)
-        self.facts["rounds"] = line["round"]
+        self.facts["rounds"] = self.checkpoint.state.round
 
-    def _finish(self, shipped: Shipped | None, lines: list[dict[str, Any]]) -> dict[str, Any]:
-        from fedquad_flwr.report.run_page import write_run_page
+    def _lines_of_the_model(self) -> list[dict[str, Any]]:
+        return self.lines[: self.checkpoint.notes.get("best_round")]
 
-        population, rounds = self.population, self.checkpoint.state.round
-        shipped = shipped or ship(population, self.link, self.checkpoint)
-        results = shipped.results(lines, self.checkpoint.notes)
-        results["untrained"] = self.floor
+    def _why_untrained(self) -> str | None:
+        weights = under("best", self.checkpoint.kept) or self.checkpoint.state.weights
+        return why_untrained(self.cfg, self._lines_of_the_model(), self.initial, weights)
+
+    def _finish(self, shipped: Shipped | None) -> dict[str, Any]:
+        if cause := self._why_untrained():
+            raise CannotResume(cause)
+        shipped = shipped or ship(self.population, self.link, self.checkpoint)
+        results = shipped.results(self.lines, self.checkpoint.notes) | {"untrained": self.floor}
+        if self.cfg.eval.validation and "validation" not in results:
+            last = self._lines_of_the_model()[-1] if self.lines else {}
+            results["validation"] = last.get("validation") or self.population.validate(
+                self.checkpoint.state.weights
+            )
         if self.cfg.eval.local_only:
-            sites = results.setdefault("sites", {})
-            for client, scores in local_only(population, self.link, self.initial, rounds).items():
-                row = {"train_images": int(population.sizes[client])}
-                sites.setdefault(population.key(client), row)["local_only"] = scores
-                found = [f"{v:.1f}% on {k} test images" for k, v in scores.items() if v is not None]
-                log.info("%s%s alone: %s", self.label, population.name(client), ", ".join(found))
-        shipped.save(self.folder.path)
-        if not rounds:
+            self._train_alone(results)
+        if not self.lines:
             self.folder.keep_rounds(0)
         self._describe()
-        seconds = time.perf_counter() - self.started
-        summary = self.write_summary("finished", **results, seconds=seconds)
-        write_run_page(self.folder.path)
+        summary = self._summary("finished", **results, seconds=time.perf_counter() - self.started)
+        with replacing_together(self.folder.path, last=(MODEL, CONFIG, SUMMARY)) as staging:
+            shipped.save(staging)
+            RunFolder(staging).write_config(self.cfg)
+            RunFolder(staging).write_summary(summary)
+        self.finished = True
+        self._write_page()
         return summary
+
+    def _train_alone(self, results: dict[str, Any]) -> None:
+        population, sites = self.population, results.setdefault("sites", {})
+        alone = local_only(population, self.link, self.initial, len(self.lines))
+        for client, scores in alone.items():
+            row = {"train_images": int(population.sizes[client])}
+            sites.setdefault(population.key(client), row)["local_only"] = scores
+            words = site_in_words(sites[population.key(client)], self.facts | results)
+            log.info("%s%s: %s", self.label, population.name(client), words)
+
+    def _write_page(self) -> None:
+        from fedquad_flwr.report.run_page import write_run_page
+
+        try:
+            write_run_page(self.folder.path)
+        except (FedQuadError, OSError) as error:
+            log.warning(
+                "%sreport.html is not up to date (%s): `fedquad report` makes the page again",
+                self.label, describe(error),
+            )  # fmt: skip
+
+
+def _remembered(line: dict[str, Any]) -> dict[str, Any]:
+    return {key: line.get(key) for key in _REMEMBERED}

@@ -1,0 +1,33 @@
+"""A run that learned nothing must not end as if its scores were a method's."""
+
+from typing import Any
+
+import torch
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.tensors import Tensors
+
+
+def why_untrained(
+    cfg: Config, lines: list[dict[str, Any]], initial: Tensors, weights: Tensors
+) -> str | None:
+    """Why `weights`, which the rounds of `lines` gave, are no trained model; else None."""
+    if not lines:  # rounds=0 asks for the untrained network
+        return None
+    trained = [line for line in lines if line["images"]]
+    if not trained:
+        return (
+            f"no client trained in {len(lines)} rounds, since all that were drawn dropped out: "
+            "lower faults.dropout, or raise participation"
+        )
+    if not any(line["loss"] for line in trained):
+        if not any(term.get("weight", 1) for term in cfg.method["terms"].values()):
+            return "the loss was 0 in every round, since each of the method's terms has weight 0"
+        return (
+            "the loss was 0 in every round, so nothing was learned. A metric loss needs batches "
+            "with two images of one class and an image of another: raise local.batch_size, use "
+            "fewer clients or a less skewed partition, or choose a method with cross-entropy"
+        )
+    if torch.equal(initial["parameters"], weights["parameters"]):
+        return "training changed no parameter: raise local.lr or server.lr"
+    return None
