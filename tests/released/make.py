@@ -52,7 +52,7 @@ RUNS = {
     ),
     "readout": ("photos", "method=fedquad_plus clients=2"),
     "headless": ("photos", "method=fedquad_no_ce clients=2"),
-    "split": ("photos", "clients=3 eval.validation=0.2 partition=saved partition.path=split"),
+    "split": ("copies", "clients=3 eval.validation=0.2 partition=saved partition.path=split"),
     "16-bit": ("scans", "clients=2 data.size=8"),
     "signed": ("signed", "clients=2"),
     "copies": ("copies", "clients=2"),
@@ -153,7 +153,7 @@ def record(name, images, resume, own_test_set=True):
 
 def write_runs():
     Path("expected").mkdir()
-    fedquad(f"partition data=custom data.path=images/photos {SPLIT} seed=7 output=split")
+    fedquad(f"partition data=custom data.path=images/copies {SPLIT} seed=7 output=split")
     for name, (images, settings) in RUNS.items():
         data = f"data=custom data.path=images/{images}" if images else ""
         simulate(f"{COMMON} {data} {settings} output=runs/{name}")

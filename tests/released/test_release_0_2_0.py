@@ -156,10 +156,12 @@ def test_resume_at_sites_with_their_stored_state(
 
 
 def test_a_saved_split_serves_a_new_run(fedquad, drive, read_run):
+    """Its images have copies, which 0.2.0 split differently."""
     run = drive(
-        *("data=custom", "data.path=images/photos", "partition=saved", "partition.path=split"),
+        *("data=custom", "data.path=images/copies", "partition=saved", "partition.path=split"),
         *("clients=3", "participation=1", "eval.validation=0.2", "rounds=1"),
     )
     then = read_run("runs/split")
+    assert run.summary["test_images"] == then.summary["test_images"]
     for key in ("clients", "images"):
         assert run.lines[0][key] == then.lines[0][key]
