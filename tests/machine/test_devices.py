@@ -42,7 +42,7 @@ def test_a_gpu_that_does_not_work_is_passed_over_or_refused(gpu, said, fault):
     assert fault in str(refusal.value) and "\n" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("wanted", ["auto"])
+@pytest.mark.parametrize("wanted", ["auto", "mps"])
 def test_beside_an_apple_gpu_a_run_trains_the_cpus_model(drive, monkeypatch, said, wanted):
     expected = drive("rounds=1").model
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
