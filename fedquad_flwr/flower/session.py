@@ -10,10 +10,10 @@ from flwr.serverapp import Grid
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.partition import DEFAULT_CLIENTS
-from fedquad_flwr.errors import FedQuadError, Interrupted, describe
+from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.federation.selection import MOST_THREADS, clients_per_round
 from fedquad_flwr.hardware import cores
-from fedquad_flwr.runs.folder import CHECKPOINT
+from fedquad_flwr.runs.resuming import what_is_left
 
 if TYPE_CHECKING:
     from fedquad_flwr.flower.engine import Engine
@@ -63,10 +63,7 @@ def _attempt(cfg: Config, grid: Grid, engine: "Engine | None", label: str) -> st
     except Exception as error:
         if not isinstance(error, FedQuadError | OSError):
             log.exception("%sunexpected error", label)
-        line = f"failed: {describe(error).rstrip('.')}."
-        if isinstance(error, Interrupted) or (Path(str(cfg.output)) / CHECKPOINT).exists():
-            return f"{line} The run in {cfg.output} can be resumed."
-        return f"{line} (output: {cfg.output})"
+        return f"failed: {describe(error).rstrip('.')}. {what_is_left(cfg, error)}"
     return f"finished: {scores_in_words(summary)}. Results are in {cfg.output}"
 
 
