@@ -43,6 +43,7 @@ from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors, moved, nest, under
 from fedquad_flwr.training.device import cuda_fault
 from fedquad_flwr.training.lanes import Lane
+from fedquad_flwr.training.memory import clients_that_fit
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,8 @@ class SiteWorker(Worker):
 
     def handle(self, task: Task) -> Reply:
         threads = self.settings.threads or task.cfg.runtime.threads
-        cfg = replace(task.cfg, runtime=replace(task.cfg.runtime, threads=threads))
+        runtime = replace(task.cfg.runtime, threads=threads, memory=self.settings.memory)
+        cfg = replace(task.cfg, runtime=runtime)
         cfg.data = replace(cfg.data, name="custom")  # a site's images are never published ones
         details = task.details | {"geometry": False}
         return super().handle(replace(task, cfg=cfg, details=details, clients=task.clients[:1]))
@@ -104,6 +106,13 @@ class SiteWorker(Worker):
         return reply
 
     def on_train(self, task: Task) -> Reply:
+        images = len(self.images_of(task, self.dataset(task), 0))
+        with self.replicas(task).borrow() as replica:
+            try:
+                clients_that_fit(task.cfg, replica.network, images)
+            except FedQuadError as error:  # it names no file
+                how = "memory=GB in its --node-config"
+                raise Refusal(str(error).replace("runtime.memory=GB", how)) from error
         reply = super().on_train(task)
         reply.details["lost_state"] = self._lost_state
         return reply

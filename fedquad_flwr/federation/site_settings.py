@@ -11,7 +11,7 @@ from fedquad_flwr.config.schema import ColumnsConfig
 from fedquad_flwr.errors import FedQuadError
 
 COLUMNS = {f"{each.name}-column": each.name for each in fields(ColumnsConfig)}
-KEYS: dict[str, type] = {"threads": int, "min-class-count": int}
+KEYS: dict[str, type] = {"threads": int, "memory": int, "min-class-count": int}
 KEYS |= dict.fromkeys(["data-path", "images-path", "output", "site-name", *COLUMNS], str)
 
 
@@ -28,6 +28,7 @@ class SiteSettings:
     min_class_count: int = 0
     images: str | None = None  # as `data.images`
     columns: dict[str, str] = field(default_factory=dict)  # those of `data.columns` that it names
+    memory: int | None = None  # as `runtime.memory`, in GB
 
 
 def read_node_config(config: Mapping[str, Any]) -> SiteSettings:
@@ -50,6 +51,7 @@ def read_node_config(config: Mapping[str, Any]) -> SiteSettings:
         config.get("min-class-count", 0),
         str(Path(images).expanduser().absolute()) if images else None,
         {column: config[key] for key, column in COLUMNS.items() if key in config},
+        config.get("memory"),
     )
 
 

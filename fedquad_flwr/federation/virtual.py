@@ -25,12 +25,13 @@ from fedquad_flwr.evaluation.probe import check_probe
 from fedquad_flwr.evaluation.score import Scores, score
 from fedquad_flwr.federation.messages import Link, Task
 from fedquad_flwr.federation.population import Evaluation, Population, model_spec, positive_class
-from fedquad_flwr.federation.selection import balanced_groups, threads_per_client
+from fedquad_flwr.federation.selection import MOST_THREADS, balanced_groups, threads_per_client
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.hardware import cores
 from fedquad_flwr.tensors import Tensors
 from fedquad_flwr.training.device import choose_device, choose_precision
+from fedquad_flwr.training.memory import clients_that_fit
 
 
 class VirtualClients(Population):
@@ -62,9 +63,12 @@ class VirtualClients(Population):
         self._messages = 1
         self.cfg.clients = len(self.sizes)
         self.cfg.eval.calibration_share = split.calibration_share
-        self.cfg.runtime.threads = cfg.runtime.threads or threads_per_client(
-            cfg, self.sizes, cores()
-        )
+        largest, is_new = int(self.sizes.max()), record is None
+        self._at_once = clients_that_fit(cfg, self.replica.network, largest, refuse=is_new)
+        # The fewer clients fit in memory, the more cores there are for each.
+        spare = min(cores() // self._at_once, MOST_THREADS) if self._short_of_memory else 1
+        threads = max(threads_per_client(cfg, self.sizes, cores()), spare)
+        self.cfg.runtime.threads = cfg.runtime.threads or threads
 
     def greet(self) -> None:
         """Have the workers find the data, and settle the device and the precision."""
@@ -85,11 +89,15 @@ class VirtualClients(Population):
             self._messages = len(replies)
 
     def groups(self, clients: list[int], most: int) -> list[list[int]]:
-        enough = math.ceil(len(clients) / most)
-        return balanced_groups(clients, self.sizes, max(self._messages, enough))
+        count = max(self._messages, math.ceil(len(clients) / most))
+        if self._short_of_memory:
+            count = min(count, self._at_once)
+        return balanced_groups(clients, self.sizes, count)
 
     def address(self, task: Task) -> Task:
         task.details["folder"] = str(self.dataset.folder)
+        if self._short_of_memory:
+            task.details["lanes"] = self._at_once // min(self._at_once, self._messages)
         for client in task.clients:
             task.tensors[f"index/{client}"] = torch.tensor(self.split.clients[client])
         return task
@@ -169,6 +177,11 @@ class VirtualClients(Population):
 
     def key(self, client: int) -> str:
         return self.dataset.sites[client] if self.split.by_site else super().key(client)
+
+    @property
+    def _short_of_memory(self) -> bool:
+        """Fewer clients' steps fit in memory than there are cores to train them."""
+        return self.replica.device.type == "cpu" and self._at_once < cores()
 
     @property
     def _bf16(self) -> bool:
