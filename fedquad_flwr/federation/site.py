@@ -47,6 +47,8 @@ from fedquad_flwr.training.memory import clients_that_fit
 
 log = logging.getLogger(__name__)
 
+NO_MANIFEST = "data.columns and data.images are for"  # in the refusal of folders and .npz files
+
 
 class Disk(Protocol):
     """What a site keeps. `run` tells one run, resumed or not, from every other."""
@@ -220,13 +222,22 @@ class SiteWorker(Worker):
         )  # fmt: skip
         if repr(cfg) not in self._loaded:
             try:
-                dataset = load_dataset(cfg)
+                dataset = self._load(cfg)
             except (FedQuadError, OSError) as error:
                 log.error("%s", error)
                 raise Refusal("its data cannot be read; the site's log says why") from error
             self._check(task, dataset)
             self._loaded[repr(cfg)] = dataset
         return self._loaded[repr(cfg)]
+
+    def _load(self, cfg: DataConfig) -> Dataset:
+        """The run's columns are for the sites that have a manifest, and this one may not."""
+        try:
+            return load_dataset(cfg)
+        except FedQuadError as error:
+            if NO_MANIFEST not in str(error):
+                raise
+        return load_dataset(replace(cfg, columns=ColumnsConfig(**self.settings.columns)))
 
     def _check(self, task: Task, dataset: Dataset) -> None:
         if task.spec and dataset.range and not task.spec.range:
