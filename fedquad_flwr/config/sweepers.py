@@ -23,7 +23,7 @@ from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from fedquad_flwr.config.schema import GROUPS, Config
 from fedquad_flwr.errors import FedQuadError
@@ -95,6 +95,7 @@ class Multirun:
     def search(self, folder: Path, score: Callable[[list[list[str]]], list[Outcome]]) -> None:
         """Run the sweeper that was chosen. `score` carries out each batch of jobs."""
         hydra = self.config.hydra
+        OmegaConf.set_readonly(hydra, False)  # as `HydraConfig` left it
         typed = {parse(each).key_or_group for each in hydra.overrides.hydra}
         for key, value in SEARCH_DEFAULTS.items():
             if key in hydra.sweeper and f"hydra.sweeper.{key}" not in typed:
