@@ -12,6 +12,8 @@ from fedquad_flwr.errors import FedQuadError
 pytestmark = pytest.mark.usefixtures("no_page")
 
 QUICK = "rounds=2 local.epochs=1 "
+# These classes lie so far apart that under the usual margin the loss would be 0, and the run fail.
+HEADLESS = "fedquad_no_ce method.m1=100"
 PAGE = Path(__file__).parents[2] / "docs/privacy.md"
 
 
@@ -29,7 +31,7 @@ def rare(near, root, tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("method", ["fedproc", "fedquad_no_ce"])
+@pytest.mark.parametrize("method", ["fedproc", HEADLESS])
 @pytest.mark.parametrize(
     ("server", "site", "released"),
     [(0, {}, [0, 1, 1]), (1, {"min_class_count": 1}, [0, 1, 1]), (6, {}, [0, 0, 1]),
@@ -65,9 +67,7 @@ def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
         near.connect(root / "east", registered=False),
         near.connect(write_site(tmp_path / "b", {"cat": 9})),
     )
-    for number, method in enumerate(
-        ("fedproc", "scaffold", "moon", "fedquad_no_ce", "fedquad_plus")
-    ):
+    for number, method in enumerate(("fedproc", "scaffold", "moon", HEADLESS, "fedquad_plus")):
         near.output = tmp_path / f"run{number}"
         near.run(f"{QUICK} method={method} local.keep_optimizer=true")
     near.output = tmp_path / "calibrated"
