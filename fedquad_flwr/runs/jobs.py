@@ -54,6 +54,7 @@ def place_in(root: Path, jobs: list[Job], common: set[str]) -> list[Config]:
     for job in jobs:
         preflight(job)
     stored, taken = StoredRuns(root), {path.parent for path in root.glob("*/*")}
+    common = set(map(str.lower, common))  # Optuna writes `false` as `False`
     runs: dict[str, Config] = {}
     keys = [settings_key(job.cfg) for job in jobs]
     for job, key in zip(jobs, keys, strict=True):
@@ -65,7 +66,8 @@ def place_in(root: Path, jobs: list[Job], common: set[str]) -> list[Config]:
             place = dict.fromkeys(("output", "resume"), str(folder.path))
             runs[key] = with_values(kept, given | place)
         else:
-            name = _safe(",".join(each for each in job.overrides if each not in common) or "run")
+            own = (each for each in job.overrides if each.lower() not in common)
+            name = _safe(",".join(own) or "run")
             taken.add(path := next(each for each in numbered(root, name) if each not in taken))
             runs[key] = replace(job.cfg, output=str(path))
     return [runs[key] for key in keys]
