@@ -1,3 +1,3 @@
 """Federated metric learning on Flower, Ray and Hydra."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
