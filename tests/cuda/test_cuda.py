@@ -69,7 +69,9 @@ def trained(cfg, rounds=2, **runtime):
 
 class Agreement(unittest.TestCase):
     def agree(self, **runtime):
+        """With one step a visit, so that rounding which tips a ReLU has no steps to grow in."""
         for name, cfg in CASES.items():
+            cfg = replace(cfg, local=replace(cfg.local, batch_size=160))
             with self.subTest(name):
                 _, expected = trained(cfg, device="cpu", precision="fp32", threads=1)
                 _, found = trained(cfg, precision="fp32", **runtime)
