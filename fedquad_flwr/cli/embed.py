@@ -22,9 +22,9 @@ def main(argv: list[str]) -> None:
         parser.error(f"there is no folder {args.output.parent}")
     import numpy as np
 
+    from fedquad_flwr.client.device import keep_freed_memory
     from fedquad_flwr.inference import load
     from fedquad_flwr.inference.inputs import pictures
-    from fedquad_flwr.training.device import keep_freed_memory
 
     keep_freed_memory()
     model = load(args.run)

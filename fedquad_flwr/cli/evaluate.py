@@ -13,9 +13,9 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--positive", metavar="CLASS", help="the positive one of two classes")
     args = parser.parse_args(argv)
+    from fedquad_flwr.client.device import keep_freed_memory
     from fedquad_flwr.inference import load
     from fedquad_flwr.inference.evaluate import evaluate
-    from fedquad_flwr.training.device import keep_freed_memory
 
     keep_freed_memory()
     result = evaluate(load(args.run), Path(args.run), args.path, args.positive)

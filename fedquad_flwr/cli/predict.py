@@ -6,8 +6,8 @@ from fedquad_flwr.spreadsheets import write_rows
 
 def main(argv: list[str]) -> None:
     args = model_parser("predict", __doc__, paths=True).parse_args(argv)
+    from fedquad_flwr.client.device import keep_freed_memory
     from fedquad_flwr.inference import Prediction, load
-    from fedquad_flwr.training.device import keep_freed_memory
 
     keep_freed_memory()
     predictions = load(args.run).predictions(args.paths)

@@ -16,6 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedquad_flwr.client.device import cuda_fault
+from fedquad_flwr.client.executors import Executor
+from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
 from fedquad_flwr.data.calibration_images import (
     SITE_MIN_CLASS_COUNT,
@@ -41,9 +44,6 @@ from fedquad_flwr.hardware import cores
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors, moved, nest, under
-from fedquad_flwr.training.device import cuda_fault
-from fedquad_flwr.training.lanes import Lane
-from fedquad_flwr.training.memory import clients_that_fit
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +193,7 @@ class SiteWorker(Worker):
     def explain(self, error: Exception) -> str:
         return str(error) if isinstance(error, BadUpdate) else for_the_server(error)
 
-    def _train(self, order: Order, client: int, lane: Lane) -> Job:
+    def _train(self, order: Order, client: int, lane: Executor) -> Job:
         """The client's state stays here, and the server's checkpoint holds a ticket for it.
 
         An optimiser's moments show the last few images, and a method may keep a row per image.

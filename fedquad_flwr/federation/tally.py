@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from fedquad_flwr.client.streams import after_all_streams
 from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.federation.sums import BadUpdate, WeightedSum, check_finite
 from fedquad_flwr.tensors import Tensors, moved, nest, size_in_bytes
-from fedquad_flwr.training.streams import after_all_streams
 
 WAITING_BYTES = 128 << 20
 

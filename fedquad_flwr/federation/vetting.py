@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedquad_flwr.client.executors import Executor, threads
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data import limits
 from fedquad_flwr.data.dataset import Dataset, Images
@@ -22,7 +23,6 @@ from fedquad_flwr.federation.worker import Worker
 from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.tensors import Tensors, nest, under
-from fedquad_flwr.training.lanes import Lane, threads
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -187,7 +187,7 @@ class Rehearsal(Worker):
         check_shapes(update, expected)
 
     def shapes(self, round_: int, sent: Tensors) -> Shapes:
-        def attend(client: int, lane: Lane) -> Iterator[None]:
+        def attend(client: int, lane: Executor) -> Iterator[None]:
             order, shapes = self._order(task), Shapes()
             for _visit in range(visits):  # a first visit, and one with state
                 update, state, _ = yield from self._train(order, client, lane)

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedquad_flwr.client.device import choose_device, choose_precision
+from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.calibration_images import Selection, size_of
 from fedquad_flwr.data.dataset import Dataset
@@ -30,8 +32,6 @@ from fedquad_flwr.files import write_atomically
 from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.hardware import cores
 from fedquad_flwr.tensors import Tensors
-from fedquad_flwr.training.device import choose_device, choose_precision
-from fedquad_flwr.training.memory import clients_that_fit
 
 
 class VirtualClients(Population):

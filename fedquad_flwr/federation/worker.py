@@ -12,6 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fedquad_flwr.client.device import choose_device, choose_precision
+from fedquad_flwr.client.executors import Executor, Replicas, threads
+from fedquad_flwr.client.loop import train
+from fedquad_flwr.client.store import ImageStore
+from fedquad_flwr.client.streams import Streams
+from fedquad_flwr.client.visit import ClientVisit
 from fedquad_flwr.data.cache import open_dataset
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.errors import FedQuadError
@@ -25,12 +31,6 @@ from fedquad_flwr.federation.tally import Outcome, Tally
 from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.tensors import Tensors, moved, nest, under
-from fedquad_flwr.training.device import choose_device, choose_precision
-from fedquad_flwr.training.lanes import Lane, Replicas, threads
-from fedquad_flwr.training.loop import train
-from fedquad_flwr.training.store import ImageStore
-from fedquad_flwr.training.streams import Streams
-from fedquad_flwr.training.visit import ClientVisit
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Order(NamedTuple):
 
 
 Job = Generator[None, None, Outcome]
-Work = Callable[[Order, int, Lane], Job]
+Work = Callable[[Order, int, Executor], Job]
 
 
 class Worker:
@@ -101,7 +101,7 @@ class Worker:
         sizes = {each: len(self.images_of(task, order.dataset, each)) for each in task.clients}
         pace = Pace(task, sizes)
 
-        def attend(client: int, lane: Lane) -> Iterator[None]:
+        def attend(client: int, lane: Executor) -> Iterator[None]:
             began = time.perf_counter()
             try:
                 outcome = yield from pace.watch(client, work(order, client, lane))
@@ -165,7 +165,7 @@ class Worker:
                 self._stores = {key: ImageStore(dataset.train, device)}
             return self._stores[key]
 
-    def _survey(self, order: Order, client: int, lane: Lane) -> Job:
+    def _survey(self, order: Order, client: int, lane: Executor) -> Job:
         task, store = order.task, order.store
         index = self.images_of(task, order.dataset, client)
         batches, labels = store.batches(index, task.cfg.local.batch_size), store.labels[index]
@@ -176,7 +176,7 @@ class Worker:
         yield
         return Outcome(sums, {}, len(index))
 
-    def _train(self, order: Order, client: int, lane: Lane) -> Job:
+    def _train(self, order: Order, client: int, lane: Executor) -> Job:
         task, dataset, store, weights, shared, states = order
         index, stream = self.images_of(task, dataset, client), self.stream_of(task, dataset, client)
         state = {name: store.upload(each) for name, each in under(client, states).items()}

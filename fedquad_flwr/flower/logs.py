@@ -12,7 +12,7 @@ def log_through_flower() -> None:
 
 def log_through_ray() -> None:
     """Ray passes a worker's standard error on to the server's."""
-    from fedquad_flwr.training import device
+    from fedquad_flwr.client import device
 
     log_to(logging.StreamHandler())
     logging.getLogger(device.__name__).setLevel(logging.ERROR)  # the server has said why, once

@@ -146,7 +146,7 @@ class Pool:
 
 def _gpu_faults(actors: list[Any]) -> list[str | None]:
     def test(_: Any) -> str | None:
-        from fedquad_flwr.training.device import gpu_fault
+        from fedquad_flwr.client.device import gpu_fault
 
         return gpu_fault()
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedquad_flwr.client.device import choose_device
 from fedquad_flwr.data.limits import check_shape
 from fedquad_flwr.data.listing import Picture
 from fedquad_flwr.data.pixel_range import check_range
@@ -21,7 +22,6 @@ from fedquad_flwr.inference.inputs import Inputs, pictures
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.runs.folder import MODEL, RunFolder
 from fedquad_flwr.runs.model_file import load_model
-from fedquad_flwr.training.device import choose_device
 
 
 class Prediction(NamedTuple):

@@ -1,10 +1,7 @@
 """The parts that a file under conf/method/ puts together."""
 
 from fedquad_flwr.config.rules import NOT_NEGATIVE, POSITIVE, between
-from fedquad_flwr.methods.drift import ControlVariates, ModelContrast, Proximal
-from fedquad_flwr.methods.prototypes import Prototypes
-from fedquad_flwr.methods.term import Step, Term, Visit
-from fedquad_flwr.methods.terms import (
+from fedquad_flwr.methods.batch_losses import (
     CrossEntropy,
     FedQuad,
     Quadruplet,
@@ -12,6 +9,9 @@ from fedquad_flwr.methods.terms import (
     SupCon,
     Triplet,
 )
+from fedquad_flwr.methods.drift import ControlVariates, ModelContrast, Proximal
+from fedquad_flwr.methods.prototypes import Prototypes
+from fedquad_flwr.methods.term import Step, Term, Visit
 
 __all__ = [
     "NOT_NEGATIVE",

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, max_pool2d
 
-from fedquad_flwr.models.cpu_block import Patches, first_block, normalised_conv, relu_pool
-from fedquad_flwr.models.gpu_block import Fusable, available, block
+from fedquad_flwr.models.kernels.cpu_block import Patches, first_block, normalised_conv, relu_pool
+from fedquad_flwr.models.kernels.gpu_block import Fusable, available, block
 
 Prepared = Tensor | Patches | Fusable
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedquad_flwr.objectives.sampling import Pool
+from fedquad_flwr.objectives.sampling import PartnerSampler
 
 
 class Quadruplets(NamedTuple):
@@ -28,7 +28,7 @@ def sample_quadruplets(
     Without `rng`, the draw follows `torch.manual_seed`.
     """
     rng = rng or np.random.default_rng(int(torch.randint(2**62, ())))
-    partners = Pool(labels.cpu().numpy()).draw(np.arange(len(labels)), rng)
+    partners = PartnerSampler(labels.cpu().numpy()).draw(np.arange(len(labels)), rng)
     index, valid = (torch.from_numpy(each).to(embeddings.device) for each in partners)
     return gather_quadruplets(embeddings, labels, index, valid, mining)
 
@@ -36,7 +36,7 @@ def sample_quadruplets(
 def gather_quadruplets(
     embeddings: Tensor, labels: Tensor, index: Tensor, valid: Tensor, mining: str
 ) -> Quadruplets:
-    """The quadruplets that `Pool.draw` chose. Mining keeps the classes and picks the images."""
+    """The quadruplets that were drawn. Mining keeps the classes and picks the images."""
     if mining != "random":
         index = _mine(embeddings.detach(), labels, index, mining)
     if embeddings.is_cuda:  # where index_select's gradient adds in any order

@@ -13,8 +13,8 @@ class Partners(NamedTuple):
     valid: np.ndarray  # (2, anchors): has a positive and a first negative; has a second too
 
 
-class Pool:
-    """Images to draw partners from: a batch, or all that a client holds.
+class PartnerSampler:
+    """Draws partners from a pool of images: a batch, or all that a client holds.
 
     With `batches`, the labels are those of batches of these sizes, and each is a pool of its own.
     """
@@ -72,7 +72,7 @@ def epoch_batches(
 
 def _in_pairs(order: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Shuffled pairs of one class each. The odd images of the classes pair with each other."""
-    pool = Pool(labels[order])
+    pool = PartnerSampler(labels[order])
     odd = (pool.rank == pool.sizes[pool.kind] - 1) & (pool.rank % 2 == 0)
     paired = order[np.concatenate([pool.members[~odd[pool.members]], np.flatnonzero(odd)])]
     even = len(paired) - len(paired) % 2

@@ -88,17 +88,17 @@ class Agreement(unittest.TestCase):
 
     @needs_gpu
     def test_replayed_side_by_side_gives_the_bits_of_one_by_one(self):
-        """Lanes take several clients each, some of one size, and the learning rate changes."""
+        """Streams take several clients each, some of one size, and the learning rate changes."""
         resnet = replace(BASE, model=ModelConfig("resnet18"))
         for name, cfg in (CASES | {"resnet": resnet}).items():
             local = replace(cfg.local, epochs=3, batch_size=8, schedule="decay")
             cfg = replace(cfg, clients=6 if name == "resnet" else 14, rounds=3, local=local)
             with self.subTest(name):
-                with patch("fedquad_flwr.training.streams.MOST_LANES", 1):
+                with patch("fedquad_flwr.client.streams.MOST_STREAMS", 1):
                     alone, _ = trained(cfg, 3)
                 replay = torch.cuda.CUDAGraph.replay
                 with (
-                    patch("fedquad_flwr.training.streams.MOST_LANES", 4),
+                    patch("fedquad_flwr.client.streams.MOST_STREAMS", 4),
                     patch.object(torch.cuda.CUDAGraph, "replay", autospec=True) as replays,
                 ):
                     replays.side_effect = replay

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 import torch
 
 from fedquad_flwr.models.cnn import PaperCNN
-from fedquad_flwr.models.gpu_block import Fusable
+from fedquad_flwr.models.kernels.gpu_block import Fusable
 
 
 def errors(shape, training, device, dtype=torch.float32, fused=True):

@@ -40,8 +40,8 @@ def test_flwr_run(tmp_path, monkeypatch, command, read_run, drive, free_port, of
     assert "No additional application dependencies" in log
 
     # The daemon still stands in the first checkout, whose clients would now fail.
-    (first / "fedquad_flwr/training/loop.py").write_text("raise SystemExit('stale code')")
-    with (second / "fedquad_flwr/training/loop.py").open("a") as loop:
+    (first / "fedquad_flwr/client/loop.py").write_text("raise SystemExit('stale code')")
+    with (second / "fedquad_flwr/client/loop.py").open("a") as loop:
         loop.write(SAYS_SO)
     settings = [*quick, "method=moon", "participation=0.3", "rounds=3"]
     nodes = ("--federation-config", "num-supernodes=40")

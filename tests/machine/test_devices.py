@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from fedquad_flwr.client.device import choose_device
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.training.device import choose_device
 
 TOO_OLD = "CUDA error: no kernel image is available for execution on the device"
 TAKEN = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"

@@ -10,14 +10,16 @@ from pytorch_metric_learning import losses as pml
 from torch.nn.functional import cosine_similarity, cross_entropy
 
 from fedquad_flwr.objectives import losses, sample_quadruplets
-from fedquad_flwr.objectives.sampling import Pool
+from fedquad_flwr.objectives.sampling import PartnerSampler
 
 
 def batch(seed, labels=None):
     torch.manual_seed(seed)
     labels = torch.arange(24) % 4 if labels is None else torch.tensor(labels)
     z = torch.randn(len(labels), 5, dtype=torch.float64, requires_grad=True)
-    index, _ = Pool(labels.numpy()).draw(np.arange(len(labels)), np.random.default_rng(seed))
+    index, _ = PartnerSampler(labels.numpy()).draw(
+        np.arange(len(labels)), np.random.default_rng(seed)
+    )
     return z, labels, sample_quadruplets(z, labels, np.random.default_rng(seed)), index
 
 

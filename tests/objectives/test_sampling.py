@@ -6,7 +6,7 @@ import torch
 from scipy.stats import chisquare
 
 from fedquad_flwr.objectives import sample_quadruplets
-from fedquad_flwr.objectives.sampling import Pool, epoch_batches
+from fedquad_flwr.objectives.sampling import PartnerSampler, epoch_batches
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -14,7 +14,7 @@ def test_partners_follow_the_rules(seed):
     rng = np.random.default_rng(seed)
     labels = rng.choice(rng.permutation(50)[: rng.integers(1, 7)], rng.integers(1, 30))
     anchors = rng.permutation(len(labels))[: rng.integers(1, len(labels) + 1)]
-    index, valid = Pool(labels).draw(anchors, rng)
+    index, valid = PartnerSampler(labels).draw(anchors, rng)
     classes = len(set(labels))
     for a, (p, n1, n2), (first, second) in zip(anchors, index.T, valid.T, strict=True):
         has_positive = (labels == labels[a]).sum() > 1
@@ -34,7 +34,9 @@ def test_quadruplets_have_the_papers_distribution():
         for n2 in range(10)
         if len({5, labels[n1], labels[n2]}) == 3
     }
-    seen = Counter(map(tuple, Pool(labels).draw(np.full(draws, 2), np.random.default_rng(0))[0].T))
+    seen = Counter(
+        map(tuple, PartnerSampler(labels).draw(np.full(draws, 2), np.random.default_rng(0))[0].T)
+    )
     assert set(seen) == set(chances)
     assert (
         chisquare([seen[k] for k in chances], [draws * c for c in chances.values()]).pvalue > 0.01

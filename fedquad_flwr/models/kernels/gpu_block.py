@@ -65,7 +65,7 @@ class _Block(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor | None, gain: Tensor, bias: Tensor, norm: Any,
         pool: int, dtype: torch.dtype, with_gradient: bool,
     ) -> Tensor:  # fmt: skip
-        from fedquad_flwr.models import gpu_kernels as kernels
+        from fedquad_flwr.models.kernels import triton_kernels as kernels
 
         (count, inputs, height, width), channels = x.shape, len(gain)
         shape = {"HEIGHT": height, "WIDTH": width, "CHANNELS": channels, "POOL": pool}
@@ -96,7 +96,7 @@ class _Block(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        from fedquad_flwr.models import gpu_kernels as kernels
+        from fedquad_flwr.models.kernels import triton_kernels as kernels
 
         x, weight, statistics, winners, standard = ctx.saved_tensors
         windows, programs, shape, share = ctx.launch

@@ -1,5 +1,5 @@
-"""Lanes on a GPU. One client's kernels are too small to fill it, so each lane is a CUDA stream,
-and one thread feeds them all, a step at a time."""
+"""Executors on a GPU. One client's kernels are too small to fill it, so each executor has a CUDA
+stream, and one thread feeds them in turn, a step at a time."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -8,33 +8,34 @@ from itertools import chain
 
 import torch
 
+from fedquad_flwr.client.executors import Executor, Replicas, RunClient
+from fedquad_flwr.client.plan import passes_per_step
+from fedquad_flwr.client.recorder import Recorder
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.models.spec import ModelSpec
-from fedquad_flwr.training.lanes import Attend, Lane, Replicas
-from fedquad_flwr.training.recorder import Recorder
 
-MOST_LANES = 16
-PIXELS = 2**21  # in all lanes' steps together, which bounds their activations' memory
+MOST_STREAMS = 16
+PIXELS = 2**21  # in all streams' steps together, which bounds their activations' memory
 SPARE_BYTES = 1 << 30  # that PyTorch's allocator may gain before its unused memory is returned
 RESNET_COST = 8  # an estimate of its activations, in multiples of the paper's network's
 
 
 class Streams:
-    """The lanes of one kind of model. They are made when first needed, and then stay."""
+    """The executors of one kind of model. They are made when first needed, and then stay."""
 
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
         self._reserved = 0
-        self._lanes: dict[int, Lane] = {}
-        self._sizes_met: list[set[int]] = [set() for _ in range(MOST_LANES)]
+        self._executors: dict[int, Executor] = {}
+        self._sizes_met: list[set[int]] = [set() for _ in range(MOST_STREAMS)]
 
-    def serve(self, attend: Attend, sizes: dict[int, int], cfg: Config) -> None:
+    def serve(self, run: RunClient, sizes: dict[int, int], cfg: Config) -> None:
         """Start all the work of these clients, given with their sizes. It may end later."""
-        count = lanes_that_fit(cfg, self._replicas.spec, max(sizes.values()))
+        count = streams_that_fit(cfg, self._replicas.spec, max(sizes.values()))
         queues = deal(sizes, self._sizes_met[:count], cfg.local.batch_size)
         # A step that fills the GPU alone gains nothing from a recording, which costs memory.
         busy = deque(
-            (_stream(number)[0], self._work(number, attend, queue, recorded=count > 1))
+            (_stream(number)[0], self._work(number, run, queue, recorded=count > 1))
             for number, queue in enumerate(queues)
             if queue
         )
@@ -51,45 +52,55 @@ class Streams:
                     busy.append((stream, work))
 
     def _work(
-        self, number: int, attend: Attend, queue: list[int], recorded: bool
+        self, number: int, run: RunClient, queue: list[int], recorded: bool
     ) -> Iterator[None]:
-        if number not in self._lanes:
-            self._lanes[number] = Lane(self._replicas.make(), Recorder(_stream(number)[1].pool()))
-        lane = self._lanes[number] if recorded else Lane(self._lanes[number].replica)
-        yield from chain.from_iterable(attend(client, lane) for client in queue)
+        if number not in self._executors:
+            self._executors[number] = Executor(
+                self._replicas.make(), Recorder(_stream(number)[1].pool())
+            )
+        executor = (
+            self._executors[number] if recorded else Executor(self._executors[number].replica)
+        )
+        yield from chain.from_iterable(run(client, executor) for client in queue)
 
 
 def after_all_streams() -> torch.cuda.StreamContext:
-    """For work on the lanes' results. PyTorch keeps freed memory for the stream that used it, so
-    that work is always the default stream's."""
+    """Wait for every stream, to read the clients' results.
+
+    PyTorch caches freed memory for each stream apart, so reading always on the default stream
+    keeps one such cache, not sixteen.
+    """
     torch.cuda.synchronize()
     return torch.cuda.stream(torch.cuda.default_stream())
 
 
-def lanes_that_fit(cfg: Config, spec: ModelSpec, largest: int) -> int:
-    """One for a backbone that is not ours: its memory is unknown, and it may not bear recording."""
+def streams_that_fit(cfg: Config, spec: ModelSpec, largest: int) -> int:
+    """How many clients of up to `largest` images train at once.
+
+    One, for a backbone that is not ours: its forward pass may do what a CUDA graph can't record.
+    """
     if spec.backbone.startswith("timm/"):
         return 1
-    passes = 4 if cfg.method["sampler"] == "offline" else 1
-    pixels = min(largest, cfg.local.batch_size) * spec.size**2 * passes
+    pixels = min(largest, cfg.local.batch_size) * spec.size**2 * passes_per_step(cfg, partners=3)
     cost = pixels * (1 if spec.backbone == "cnn" else RESNET_COST)
-    return min(max(1, PIXELS // cost), MOST_LANES)
+    return min(max(1, PIXELS // cost), MOST_STREAMS)
 
 
 def deal(sizes: dict[int, int], met: list[set[int]], batch_size: int) -> list[list[int]]:
-    """The clients of each lane, with about equal work in all.
+    """The clients of each stream, with about equal work in all.
 
-    A lane that has `met` a client's size has its steps recorded, and may be a batch fuller.
+    `met` holds the client sizes that each stream has trained on, and so has recordings for. A
+    client prefers such a stream, even if that has up to a batch more work than the emptiest.
     """
     queues: list[list[int]] = [[] for _ in met]
     loads = [0] * len(met)
     for client, size in sorted(sizes.items(), key=lambda each: -each[1]):
         favour = min(size, batch_size) + 0.5
         costs = [load - favour * (size in known) for load, known in zip(loads, met, strict=True)]
-        lane = costs.index(min(costs))
-        queues[lane].append(client)
-        loads[lane] += size
-        met[lane].add(size)
+        best = costs.index(min(costs))
+        queues[best].append(client)
+        loads[best] += size
+        met[best].add(size)
     return queues
 
 

@@ -22,6 +22,7 @@ class Optimizer:
         kept: Tensors,
         hold: Callable[[Tensor], Tensor],
     ) -> None:
+        """`kept` is an earlier round's `state`, or empty. `hold` is the visit's."""
         self.cfg, self.parameters = cfg, parameters
         zeros = torch.zeros_like(parameters)
         self._lr = 0.0

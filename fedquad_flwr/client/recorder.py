@@ -19,7 +19,8 @@ class Recorder:
     copied into buffers that stay: by `hold` before the first step, and a step's input before it.
     """
 
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: Any, device: str = "cuda") -> None:
+        self._device = device
         self._pool = pool  # the stream's: its graphs never overlap, so they share their memory
         self._buffers: dict[Hashable, Tensor] = {}
         self._recordings: dict[Hashable, dict[int, Action | None]] = {}
@@ -33,19 +34,23 @@ class Recorder:
         self._held = []
 
     def hold(self, tensor: Tensor) -> Tensor:
+        """A copy at a fixed address: each client's nth call gets the same, if its shape is."""
         key = (len(self._held), tensor.shape, tensor.dtype)
         self._held.append(key)
         if key not in self._buffers:
-            self._buffers[key] = torch.empty_like(tensor, device="cuda")
+            self._buffers[key] = torch.empty_like(tensor, device=self._device)
         return self._buffers[key].copy_(tensor.detach(), non_blocking=True)
 
     def replaying(self, step: Action, settings: Hashable) -> Action:
-        """`step`, which does the same for all clients with these settings and held shapes."""
+        """`step`, run in Python for a batch of a new size, then recorded, and replayed after that.
+
+        Clients share a recording only if their `settings` and the shapes they hold are equal.
+        """
         known = self._recordings.setdefault((settings, *self._held), {})
 
         def run(packed: Tensor) -> None:
             size = packed.shape[1]
-            if size not in known:  # cuDNN and Triton prepare kernels now, as a recording cannot
+            if size not in known:  # cuDNN and Triton compile now, which they can't while recording
                 known[size] = None
                 step(packed)
                 return
@@ -55,7 +60,7 @@ class Recorder:
         return run
 
     def _record(self, step: Action, example: Tensor) -> Action:
-        graph, given = torch.cuda.CUDAGraph(), example.new_empty(example.shape)
+        graph, given = torch.cuda.CUDAGraph(), example.clone(memory_format=torch.contiguous_format)
         # Not `torch.cuda.graph`, which waits for every stream and empties the allocator's cache.
         graph.capture_begin(self._pool, capture_error_mode="relaxed")
         try:
@@ -70,5 +75,6 @@ class Recorder:
         return replay
 
     def _count(self) -> int:
-        """Buffers count too: terms that are never replayed may hold them, about eight a visit."""
+        """What is kept, in recordings. A client that is never replayed still holds about eight
+        buffers, so eight count as one."""
         return max(sum(map(len, self._recordings.values())), len(self._buffers) // 8)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedquad_flwr.client.optimizer import Optimizer
+from fedquad_flwr.client.plan import Plan, PlannedBatch
+from fedquad_flwr.client.visit import ClientVisit
 from fedquad_flwr.methods import Step, Term
 from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.objectives.quadruplets import Quadruplets, gather_quadruplets
 from fedquad_flwr.tensors import nest, under
-from fedquad_flwr.training.optimizer import Optimizer
-from fedquad_flwr.training.plan import Batch, Plan
-from fedquad_flwr.training.visit import ClientVisit
 
 
 def train(visit: ClientVisit) -> Iterator[None]:
@@ -33,7 +33,7 @@ def train(visit: ClientVisit) -> Iterator[None]:
         term.begin(visit)
 
     def take_step(packed: Tensor) -> None:
-        step = _forward(visit, Batch.unpack(packed), plan.partners)
+        step = _forward(visit, PlannedBatch.unpack(packed, plan.passes), plan.partners)
         loss = reduce(add, (_weighted(term, step) for term in terms))
         replica.differentiate(loss)
         for term in terms:
@@ -61,7 +61,7 @@ def _weighted(term: Term, step: Step) -> Any:
     return term.loss(step) if term.weight == 1 else term.weight * term.loss(step)
 
 
-def _forward(visit: ClientVisit, batch: Batch, partners: int) -> Step:
+def _forward(visit: ClientVisit, batch: PlannedBatch, partners: int) -> Step:
     upload, head = visit.store.upload, visit.replica.network.head
     (pixels, z), *others = (visit.forward(batch, number) for number in range(len(batch.images)))
     labels, quadruplets = upload(batch.labels), None

@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
+from fedquad_flwr.client.memory import bytes_per_image, clients_that_fit
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.spec import ModelSpec
-from fedquad_flwr.training.memory import bytes_per_image, clients_that_fit
 
 PEAK = """
 import resource, sys, torch
-from tests.training.test_memory import network
+from tests.client.test_memory import network
 model, pixels = network(sys.argv[1], 128), torch.zeros(32, 128, 128, 3, dtype=torch.uint8)
 model(pixels[:2, :16, :16]).sum().backward()
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
+from fedquad_flwr.client.plan import PlannedBatch
+from fedquad_flwr.client.recorder import Action, Recorder
+from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.augment import augment
 from fedquad_flwr.evaluation.embed import embed
@@ -18,9 +21,6 @@ from fedquad_flwr.models.network import drawn_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors
-from fedquad_flwr.training.plan import Batch
-from fedquad_flwr.training.recorder import Action, Recorder
-from fedquad_flwr.training.store import ImageStore
 
 
 @dataclass
@@ -37,7 +37,7 @@ class ClientVisit:
     reported: Tensors = field(default_factory=dict)
     by_class: Tensors = field(default_factory=dict)  # a row for each image
     recorder: Recorder | None = None
-    span: int = 1  # the rounds that its epochs stand for in the learning rate's schedule
+    span: int = 1  # rounds of the learning rate's schedule that it covers; all, for a client alone
 
     def __post_init__(self) -> None:
         self.rounds = self.cfg.rounds
@@ -75,7 +75,7 @@ class ClientVisit:
             step, repr((self.cfg.method, self.cfg.local, self.cfg.model))
         )
 
-    def forward(self, batch: Batch, number: int) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: PlannedBatch, number: int) -> tuple[Tensor, Tensor]:
         """The pixels of one of the batch's passes as trained on, and their embeddings."""
         network = self.replica.network
         if self._features is not None:
@@ -123,14 +123,15 @@ class ClientVisit:
     def report_by_class(self, name: str, values: Tensor) -> None:
         self.by_class[name] = values.detach()
 
-    def _prepare(self, batch: Batch, number: int) -> tuple[Tensor, Any]:
+    def _prepare(self, batch: PlannedBatch, number: int) -> tuple[Tensor, Any]:
         pixels = self.store.take(batch.images[number])
         if self._augmented:
-            pixels = augment(pixels, self.store.upload(batch.moves[number]))
+            pixels = augment(pixels, self.store.upload(batch.moves[:, number]))
         # BatchNorm needs two values, also where a lone image has shrunk to 1x1.
         images = pixels.expand(2, -1, -1, -1) if len(pixels) == 1 else pixels
         return pixels, self.replica.network.prepare(images)
 
     def _tabulate(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """`function` of each of the client's images, computed once for all the epochs."""
         batches = self.store.batches(self.index, self.cfg.local.batch_size)
         return self.hold(torch.cat([function(pixels) for pixels in batches]))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedquad_flwr.models.cnn import PaperCNN
-from fedquad_flwr.models.cpu_block import Patches, first_block
+from fedquad_flwr.models.kernels.cpu_block import Patches, first_block
 
 
 def plain(cnn):

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from fedquad_flwr.client.plan import passes_per_step
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.hardware import cores, memory
 from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.models.network import Network
-from fedquad_flwr.training.plan import passes_per_step
 
 GB = 1e9
 PER_CORE = 4 * GB  # what schedulers commonly allow. They may enforce it without our seeing it.

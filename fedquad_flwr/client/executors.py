@@ -1,4 +1,4 @@
-"""Where a worker's clients train side by side: each in a lane, on a replica of its own."""
+"""A worker's clients train side by side, each on a replica of the model that stays in memory."""
 
 import copy
 import threading
@@ -8,27 +8,30 @@ from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
+from fedquad_flwr.client.device import keep_freed_memory
+from fedquad_flwr.client.recorder import Recorder
 from fedquad_flwr.evaluation.threads import use_threads
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
-from fedquad_flwr.training.device import keep_freed_memory
-from fedquad_flwr.training.recorder import Recorder
 
 
-class Lane(NamedTuple):
+class Executor(NamedTuple):
+    """What one client at a time trains on. It runs on a thread, or on a GPU's stream."""
+
     replica: Replica
-    recorder: Recorder | None = None
+    recorder: Recorder | None = None  # on a GPU, where steps are recorded
 
 
-Attend = Callable[[int, Lane], Iterator[None]]  # serves a client, with a pause after each step
+# Does the work of the client with this number, and yields after each step.
+RunClient = Callable[[int, Executor], Iterator[None]]
 
 
 @cache
 def threads(count: int, each: int) -> ThreadPoolExecutor:
-    """PyTorch releases the interpreter's lock in its kernels, so these run side by side."""
+    """`count` threads, which use `each` cores. PyTorch's kernels release the interpreter's lock."""
     keep_freed_memory()
-    return ThreadPoolExecutor(count, "lane", initializer=use_threads, initargs=(each,))
+    return ThreadPoolExecutor(count, "executor", initializer=use_threads, initargs=(each,))
 
 
 class Replicas:
@@ -50,10 +53,10 @@ class Replicas:
         yield replica
         self._idle.append(replica)
 
-    def on_threads(self, attend: Attend, clients: list[int], pool: ThreadPoolExecutor) -> None:
+    def on_threads(self, run: RunClient, clients: list[int], pool: ThreadPoolExecutor) -> None:
         def serve(client: int) -> None:
             with self.borrow() as replica:
-                for _ in attend(client, Lane(replica)):
+                for _ in run(client, Executor(replica)):
                     pass
 
         list(pool.map(serve, clients))

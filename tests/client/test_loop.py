@@ -8,17 +8,17 @@ import torch
 from float64 import float64
 from torch.nn.functional import cosine_similarity, cross_entropy, relu
 
+from fedquad_flwr.client import loop
+from fedquad_flwr.client.device import choose_precision
+from fedquad_flwr.client.store import ImageStore
+from fedquad_flwr.client.visit import ClientVisit
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.data.augment import augment, draw_moves
 from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
-from fedquad_flwr.objectives.sampling import Pool, epoch_batches
-from fedquad_flwr.training import loop
-from fedquad_flwr.training.device import choose_precision
-from fedquad_flwr.training.store import ImageStore
-from fedquad_flwr.training.visit import ClientVisit
+from fedquad_flwr.objectives.sampling import PartnerSampler, epoch_batches
 
 SGD = ("local.optimizer=sgd", "local.lr=0.05")
 
@@ -84,10 +84,12 @@ def test_fedquad_is_algorithm_1(sampler):
     def objective(network, batch):
         z, loss = supervised(visit, network, batch)
         if sampler == "offline":  # from all the client's images, with a pass for each role
-            index, valid = Pool(visit.store.labels).draw(batch, rng)
+            index, valid = PartnerSampler(visit.store.labels).draw(batch, rng)
             partners = [network(torch.from_numpy(visit.store.pixels[role])) for role in index]
         else:
-            index, valid = Pool(visit.store.labels[batch]).draw(np.arange(len(batch)), rng)
+            index, valid = PartnerSampler(visit.store.labels[batch]).draw(
+                np.arange(len(batch)), rng
+            )
             partners = [z[role] for role in index]
         near, far1, far2 = ((z - each).norm(dim=1) for each in partners)
         first, second = torch.from_numpy(valid)

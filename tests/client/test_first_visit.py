@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cosine_similarity, cross_entropy
 
 from fedquad_flwr.models.replica import Replica
-from tests.training.test_loop import train, visit_of
+from tests.client.test_loop import train, visit_of
 
 ONE_STEP = ("method=moon", "local.epochs=1", "local.batch_size=64")
 

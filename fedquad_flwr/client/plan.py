@@ -10,29 +10,33 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.augment import draw_moves
-from fedquad_flwr.objectives.sampling import Pool, epoch_batches
-from fedquad_flwr.training.store import ImageStore
+from fedquad_flwr.objectives.sampling import PartnerSampler, epoch_batches
 
 AHEAD = 4096  # images: enough that NumPy's cost for each call vanishes
 
 
-class Batch(NamedTuple):
-    """A column for each anchor. The last three have a row for each pass through the network."""
+class PlannedBatch(NamedTuple):
+    """A step's integers, with a column for each of N anchors. They are rows of one tensor."""
 
-    labels: Tensor
+    labels: Tensor  # (N,)
     valid: Tensor  # (2, N), as in `Quadruplets`
     partners: Tensor  # (3, N), within the batch
-    positions: Tensor  # among the client's images
-    images: Tensor  # the same in the store
-    moves: Tensor  # for `augment`
+    positions: Tensor  # (passes, N), among the client's images
+    images: Tensor  # (passes, N), the same images in the store
+    moves: Tensor  # (2, passes, N), down and across, for `augment`
+
+    @staticmethod
+    def rows(passes: int) -> list[int]:
+        """How many rows of the packed tensor each field takes, in order."""
+        return [1, 2, 3, passes, passes, 2 * passes]
 
     @classmethod
-    def unpack(cls, packed: Tensor) -> "Batch":
-        passes = (len(packed) - 6) // 4
-        labels, *rest, moves = packed.split([1, 2, 3, passes, passes, 2 * passes])
-        return cls(labels[0], *rest, moves.unflatten(0, (2, passes)).transpose(0, 1))  # type: ignore[call-arg]
+    def unpack(cls, packed: Tensor, passes: int) -> "PlannedBatch":
+        labels, valid, partners, positions, images, moves = packed.split(cls.rows(passes))
+        return cls(labels[0], valid, partners, positions, images, moves.unflatten(0, (2, passes)))
 
 
 def passes_per_step(cfg: Config, partners: int) -> int:
@@ -57,7 +61,7 @@ class Plan:
         self.full_quadruplets = 0  # anchors so far that have all three partners
 
     def __iter__(self) -> Iterator[Tensor]:
-        """Each step's packed `Batch`, where the store wants its indices."""
+        """Each step's packed `PlannedBatch`, where the store wants its indices."""
         local, rng = self.local, self.rng
         # Batches have a stream of their own, so that every method sees the same ones.
         batch_rng, partner_rng = rng("batches"), rng("partners")
@@ -80,20 +84,21 @@ class Plan:
         move_rng: np.random.Generator | None,
     ) -> np.ndarray:
         anchors, sizes = np.concatenate(batches), [len(batch) for batch in batches]
-        packed = np.zeros((6 + 4 * self.passes, len(anchors)), np.int64)
-        labels, valid, partners = packed[0], packed[1:3], packed[3:6]
-        positions, images = packed[6 : 6 + 2 * self.passes].reshape(2, self.passes, -1)
+        *starts, rows = accumulate(PlannedBatch.rows(self.passes))
+        packed = np.zeros((rows, len(anchors)), np.int64)
+        (labels,), valid, partners, positions, images, moves = np.split(packed, starts)
         labels[:], positions[0] = self.labels[anchors], anchors
         if self.passes > 1:
-            drawn, valid[:] = Pool(self.labels).draw(anchors, partner_rng, sizes)
+            drawn, valid[:] = PartnerSampler(self.labels).draw(anchors, partner_rng, sizes)
             positions[1:] = drawn[: self.partners]
         elif self.partners:
-            drawn, valid[:] = Pool(labels, sizes).draw(np.arange(len(anchors)), partner_rng, sizes)
+            drawn, valid[:] = PartnerSampler(labels, sizes).draw(
+                np.arange(len(anchors)), partner_rng, sizes
+            )
             partners[:] = drawn - np.repeat(np.cumsum(sizes) - sizes, sizes)
         images[:] = self.index[positions]
         if move_rng:
             side, crop = self.store.pixels.shape[1], self.local.augment == "flip_crop"
-            moves = draw_moves(positions.size, side, crop, move_rng)
-            packed[6 + 2 * self.passes :] = moves.reshape(-1, len(anchors))
+            moves[:] = draw_moves(positions.size, side, crop, move_rng).reshape(moves.shape)
         self.full_quadruplets += int(valid[1].sum())
         return packed

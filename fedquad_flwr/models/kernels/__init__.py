@@ -1,0 +1,1 @@
+"""The paper's network computed faster: the same layers, rearranged for each device."""

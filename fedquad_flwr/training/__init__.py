@@ -1,1 +1,0 @@
-"""The local loop, and how it runs on each device."""
