@@ -1,0 +1,7 @@
+import pytest
+from fake_cuda import FakeCuda
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return FakeCuda(monkeypatch)
