@@ -33,6 +33,8 @@ class Round(Protocol):
 
     round: int
     timeout: float | None
+    cfg: Config
+    common: Tensors  # what every client gets
 
     def plan(self) -> Iterator[Task]: ...
 

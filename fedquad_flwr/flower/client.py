@@ -1,6 +1,7 @@
 """The ClientApp: hands each message to this process's worker."""
 
 import gc
+import math
 import os
 import sys
 import threading
@@ -13,6 +14,7 @@ from flwr.clientapp import ClientApp
 
 from fedquad_flwr.federation.site_settings import for_the_server, read_node_config
 from fedquad_flwr.flower.logs import log_through_flower, log_through_ray
+from fedquad_flwr.flower.private_names import check_private_names, simulating
 from fedquad_flwr.hardware import keep_to_quota
 
 if TYPE_CHECKING:
@@ -23,10 +25,11 @@ _ONE_WORKER = threading.Lock()
 
 def build_client_app() -> ClientApp:
     keep_to_quota()
-    if "flwr.simulation.run_simulation" in sys.modules:  # about to start the runtime
+    if simulating():  # about to start the runtime
         # Ray prints its workers' logs. It would colour them, and merge their progress lines.
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+        check_private_names()
         from fedquad_flwr.flower.engine import install
 
         install()
@@ -57,12 +60,12 @@ def serve(message: Message, context: Context) -> Message:
 
 def _overdue(message: Message) -> bool:
     """A site that was held up skips the tasks that the server no longer waits for."""
-    deadline = message.content.config_records.get("deadline")
-    return deadline is not None and cast(float, deadline["time"]) < time.time()
+    config = message.content.config_records.get("config")
+    return config is not None and cast(float, config.get("deadline", math.inf)) < time.time()
 
 
 def _answer(worker: "Worker", message: Message) -> Message:
-    from fedquad_flwr.flower.codec import decode_task, encode_reply
+    from fedquad_flwr.flower.records import decode_task, encode_reply
 
     return Message(encode_reply(worker.handle(decode_task(message.content))), reply_to=message)
 

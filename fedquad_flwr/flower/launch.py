@@ -33,7 +33,7 @@ def simulate(
 
     client = build_client_app()  # it prepares for Ray, which the next line imports
     from fedquad_flwr.flower import engine
-    from fedquad_flwr.flower.session import conduct
+    from fedquad_flwr.flower.session import run_all
 
     logging.getLogger("flwr").setLevel(logging.CRITICAL)
     logging.getLogger("flwr").propagate = False
@@ -45,7 +45,7 @@ def simulate(
         try:
             batch = runs
             while batch:
-                ended = conduct(batch, grid, ours)
+                ended = run_all(batch, grid, ours)
                 lines.extend(ended)
                 batch = more(ended) if more and not ours.stopped.is_set() else []
         finally:

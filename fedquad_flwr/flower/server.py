@@ -11,8 +11,9 @@ from fedquad_flwr.config.compose import anchor_paths, compose, split_overrides
 from fedquad_flwr.config.schema import Config, Job
 from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.flower.logs import close_with, log_through_flower
+from fedquad_flwr.flower.private_names import check_private_names
 from fedquad_flwr.flower.prompt import prompt_directory
-from fedquad_flwr.flower.session import conduct
+from fedquad_flwr.flower.session import run_all
 from fedquad_flwr.hardware import keep_to_quota
 from fedquad_flwr.runs.jobs import is_finished, place_run
 
@@ -31,13 +32,14 @@ def build_server_app() -> ServerApp:
 
 def _main(grid: Grid, context: Context) -> None:
     log_through_flower()
-    engine = _engine(grid)
     try:
+        check_private_names()
+        engine = _engine(grid)
         cfg = _settle(str(context.run_config.get("overrides", "")), grid, engine is not None)
         if is_finished(cfg):
             line = f"finished already. Results are in {cfg.output}"
         else:
-            [line] = conduct([cfg], grid, engine)
+            [line] = run_all([cfg], grid, engine)
     except (FedQuadError, OSError) as error:
         line = f"failed: {describe(error)}"
     close_with(line)

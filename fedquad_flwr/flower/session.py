@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 MOST_SIDE_BY_SIDE = 8
 
 
-def conduct(runs: list[Config], grid: Grid, engine: "Engine | None") -> list[str]:
+def run_all(runs: list[Config], grid: Grid, engine: "Engine | None") -> list[str]:
     """Carry out the runs. Returns a closing line for each, which starts with its status."""
     if engine and not engine.needs.done():
-        from fedquad_flwr.flower.pool import Needs
+        from fedquad_flwr.flower.actors import Needs
 
         gpus = any(cfg.runtime.device != "cpu" for cfg in runs)
         # How many sites a user's data has is not known yet.
@@ -53,13 +53,12 @@ def conduct(runs: list[Config], grid: Grid, engine: "Engine | None") -> list[str
 
 def _attempt(cfg: Config, grid: Grid, engine: "Engine | None", label: str) -> str:
     # These import PyTorch, which takes as long as Ray takes to start meanwhile.
-    from fedquad_flwr.flower.courier import Courier
-    from fedquad_flwr.flower.strategy import FedQuadStrategy
+    from fedquad_flwr.flower.transport import Transport
     from fedquad_flwr.runs.driver import drive
     from fedquad_flwr.runs.progress import scores_in_words
 
     try:
-        summary = drive(cfg, FedQuadStrategy(Courier(grid, engine)), label)
+        summary = drive(cfg, Transport(grid, engine), label)
     except Exception as error:
         if not isinstance(error, FedQuadError | OSError):
             log.exception("%sunexpected error", label)

@@ -1,70 +1,36 @@
-"""The Strategy: FedAvg by image count over a seeded draw of the clients, carried over Flower."""
+"""The Strategy: FedAvg by image count over a seeded draw of the clients."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Protocol
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import FedAvg
 
-from fedquad_flwr.federation.messages import Reply, Round, Task
-from fedquad_flwr.flower.courier import Courier
+Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
 
-class FedQuadStrategy(Strategy):
-    """The `Link` of a run on Flower. The round's logic is `federation.Coordinator`'s.
+class Clients(Protocol):
+    """Who trains in a round."""
 
-    `play` takes the place of `Strategy.start`, which holds every reply in memory, cannot resume,
-    and carries on when every client has failed.
-    """
+    def messages(self, content: RecordDict) -> Iterable[Message]:
+        """Messages that bring `content` to the selected clients."""
 
-    round: Round
-    line: dict[str, Any]
+    def aggregate(self, replies: Iterable[Message]) -> Aggregate:
+        """The weighted mean of the replies that pass their checks, and their metrics."""
 
-    def __init__(self, courier: Courier) -> None:
-        self.courier = courier
-        self.simulated = courier.engine is not None
 
-    def play(self, round_: Round) -> dict[str, Any]:
-        self.round, number, grid = round_, round_.round, self.courier.grid
-        messages = self.configure_train(number, ArrayRecord(), ConfigRecord(), grid)
-        self.aggregate_train(number, self.courier.deliver(messages, round_.timeout))
-        return self.line
+class FedQuadStrategy(FedAvg):
+    def __init__(self, clients: Clients) -> None:
+        super().__init__()
+        self.clients = clients
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """A message for each group of the selected clients. The round holds the model."""
-        return (self.courier.address(task, self.round.timeout) for task in self.round.plan())
+        config = ConfigRecord({**config, "server-round": server_round})
+        content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
+        return self.clients.messages(content)
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        for task, reply in self.courier.match(replies):
-            self.round.fold(task, reply)
-        self.line = self.round.finish()
-        numbers = {key: value for key, value in self.line.items() if isinstance(value, int | float)}
-        return None, MetricRecord(dict(numbers))
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """None as part of a round: scoring goes through `exchange`, when it is due."""
-        return []
-
-    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
-        return None
-
-    def summary(self) -> None:
-        """The run logs its own first line."""
-
-    def nodes(self) -> dict[int, str]:
-        return self.courier.nodes()
-
-    def workers(self) -> int:
-        return self.courier.engine.workers() if self.courier.engine else len(self.nodes())
-
-    def exchange(
-        self, tasks: Iterable[Task], timeout: float | None
-    ) -> Iterator[tuple[Task, Reply]]:
-        return self.courier.exchange(tasks, timeout)
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        return self.clients.aggregate(replies)

@@ -16,7 +16,7 @@ def near(tmp_path, monkeypatch):
         monkeypatch.setattr(TaskIdentity, name, 1)
     monkeypatch.setattr("fedquad_flwr.flower.client.log_through_flower", lambda: None)
     monkeypatch.setattr("fedquad_flwr.flower.client.gc.freeze", lambda: None)
-    monkeypatch.setattr("fedquad_flwr.flower.courier.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("fedquad_flwr.flower.transport.POLL_SECONDS", 0.01)
     return NearSites(tmp_path)
 
 

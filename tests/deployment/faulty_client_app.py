@@ -14,7 +14,7 @@ app.evaluate()(serve)
 
 @app.train()
 def train(message, context):
-    from fedquad_flwr.flower.codec import decode_reply, encode_reply
+    from fedquad_flwr.flower.records import decode_reply, encode_reply
 
     while Path("hang").exists():
         Path("hanging").touch()

@@ -8,10 +8,9 @@ from types import SimpleNamespace
 from flwr.app import Message
 
 from fedquad_flwr.flower.client import serve
-from fedquad_flwr.flower.codec import decode_reply, decode_task, encode_reply
-from fedquad_flwr.flower.courier import Courier
+from fedquad_flwr.flower.records import decode_reply, decode_task, encode_reply
 from fedquad_flwr.flower.server import _settle
-from fedquad_flwr.flower.strategy import FedQuadStrategy
+from fedquad_flwr.flower.transport import Transport
 from fedquad_flwr.runs.driver import drive
 
 
@@ -53,7 +52,7 @@ class NearSites:
 
     def start(self, overrides):
         cfg = _settle(overrides, self, simulated=False)
-        return drive(cfg, FedQuadStrategy(Courier(self, None)))
+        return drive(cfg, Transport(self, None))
 
     def lines(self):
         return list(map(json.loads, (self.output / "metrics.jsonl").read_text().splitlines()))

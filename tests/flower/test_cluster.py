@@ -11,11 +11,11 @@ import pytest
 GPUS_OF_WORKERS = """
 import os, sys, ray
 from fedquad_flwr.flower.cluster import start_ray
-from fedquad_flwr.flower.pool import Needs, Pool
+from fedquad_flwr.flower.actors import Needs, ActorPool
 start_ray(sys.argv[1], {})
-pool = Pool(Needs(sys.argv[1], gpus=True, clients=100), {"num_cpus": 2, "num_gpus": 0})
-where = lambda _: (ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"])
-places = ray.get([actor.__ray_call__.remote(where) for actor in pool._actors])
+pool = ActorPool(Needs(sys.argv[1], gpus=True, clients=100), {"num_cpus": 2, "num_gpus": 0})
+where = lambda: (ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"])
+places = ray.get([actor.call.remote(where) for actor in pool._actors])
 print("places", len(set(places)), sorted(gpu for _, gpu in places))
 """
 

@@ -10,8 +10,8 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.federation.messages import Reply, Task
-from fedquad_flwr.flower import client, courier
-from fedquad_flwr.flower.codec import encode_reply
+from fedquad_flwr.flower import client, transport
+from fedquad_flwr.flower.records import encode_reply
 
 TIMEOUT = 60
 
@@ -56,10 +56,10 @@ def ask(monkeypatch):
         clock = SimpleNamespace(
             monotonic=lambda: grid.now, time=lambda: grid.start + grid.now, sleep=grid.sleep
         )
-        monkeypatch.setattr(courier, "time", clock)
+        monkeypatch.setattr(transport, "time", clock)
         monkeypatch.setattr(client, "time", clock, raising=False)
         tasks = [Task("train", cfg, node=node) for node in sites]
-        answers = courier.Courier(grid, None).exchange(tasks, timeout)
+        answers = transport.Transport(grid, None).exchange(tasks, timeout)
         return grid, {task.node: reply.error for task, reply in answers}
 
     return run

@@ -11,8 +11,9 @@ import pytest
 from flwr.app import Message, RecordDict
 
 from fedquad_flwr.config.compose import compose
-from fedquad_flwr.flower import engine, launch, pool, session
-from fedquad_flwr.flower.pool import Needs, Pool, place
+from fedquad_flwr.flower import actors, engine, launch, session
+from fedquad_flwr.flower.actors import ActorPool, Needs, place
+from fedquad_flwr.flower.transport import Transport
 
 
 @pytest.mark.parametrize(
@@ -35,12 +36,12 @@ def on_cluster(monkeypatch):
     def build(nodes, needs, faulty=()):
         numbers, killed = count(), []
         alive = [{"Alive": True, "Resources": each} for each in nodes]
-        monkeypatch.setattr(pool.ray, "nodes", lambda: alive)
-        monkeypatch.setattr(pool.ray, "kill", killed.append)
-        monkeypatch.setattr(Pool, "_start", lambda *_: next(numbers))
+        monkeypatch.setattr(actors.ray, "nodes", lambda: alive)
+        monkeypatch.setattr(actors.ray, "kill", killed.append)
+        monkeypatch.setattr(ActorPool, "_start", lambda *_: next(numbers))
         faults = dict.fromkeys(faulty, "too old")
-        monkeypatch.setattr(pool, "_gpu_faults", lambda actors: map(faults.get, actors))
-        return Pool(needs, {"num_cpus": 2}), killed
+        monkeypatch.setattr(actors, "_gpu_faults", lambda each: map(faults.get, each))
+        return ActorPool(needs, {"num_cpus": 2}), killed
 
     return build
 
@@ -78,16 +79,16 @@ def test_a_hundred_messages_are_at_the_workers_at_once(monkeypatch):
         together.wait()
         return Message(RecordDict(), reply_to=message), context
 
-    def conduct(runs, grid, shared):
+    def run_all(runs, grid, shared):
         shared.needs.set_result(Needs(None, False, 100))
         room, [node] = shared.capacity(), grid.get_node_ids()
         messages = [Message(RecordDict(), node, "query", group_id=str(n)) for n in range(room)]
-        return [reply.has_error() for reply in grid.send_and_receive(messages)]
+        return [reply.has_error() for reply in Transport(grid, shared).deliver(messages, None)]
 
     workers = SimpleNamespace(resources=[{}] * 25, depth=4, run=run, close=lambda: None)
     monkeypatch.setattr(engine, "start_ray", lambda *_: None)
-    monkeypatch.setattr(engine, "Pool", lambda *_: workers)
-    monkeypatch.setattr(session, "conduct", conduct)
+    monkeypatch.setattr(engine, "ActorPool", lambda *_: workers)
+    monkeypatch.setattr(session, "run_all", run_all)
     monkeypatch.setattr(os, "environ", os.environ.copy())  # `simulate` changes both
     monkeypatch.setattr(logging.getLogger("flwr"), "level", logging.getLogger("flwr").level)
     assert launch.simulate([compose([])]) == [False] * 100

@@ -5,12 +5,13 @@ import math
 import os
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from flwr.app import Context, Message
-from flwr.simulation.ray_transport.ray_actor import ClientAppActor
+from flwr.clientapp import ClientApp
 
 from fedquad_flwr.errors import FedQuadError, Interrupted
 
@@ -57,7 +58,20 @@ def widened(
     return asked | {"num_cpus": max(asked["num_cpus"], min(each, needs.threads))}
 
 
-class Pool:
+@ray.remote
+class ClientAppActor:
+    """A worker's process."""
+
+    def __init__(self, path: list[str]) -> None:
+        sys.path[:0] = path  # Ray puts the working directory first, where another checkout may lie
+        __import__("fedquad_flwr.flower.records")
+        __import__("fedquad_flwr.federation.worker")
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+
+class ActorPool:
     """A worker takes several messages at once, so that its lanes never run dry."""
 
     def __init__(self, needs: Needs, asked: dict[str, float]) -> None:
@@ -81,7 +95,7 @@ class Pool:
         self._loads = dict.fromkeys(range(len(self._actors)), 0)
         self._lock = threading.Condition()
 
-    def run(self, app: Any, message: Message, context: Context) -> tuple[Message, Context]:
+    def run(self, app: ClientApp, message: Message, context: Context) -> tuple[Message, Context]:
         with self._lock:
             slot = min(self._loads, key=self._loads.__getitem__)
             self._loads[slot] = self._loads.pop(slot) + 1  # to the back, so that ties take turns
@@ -91,7 +105,7 @@ class Pool:
                     raise Interrupted
                 actor = self._actors[slot]
                 try:
-                    return ray.get(actor.run.remote(app, message, "", context))[1:]
+                    return ray.get(actor.call.remote(app, message, context)), context
                 except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
                     self._replace(slot, actor)
             raise FedQuadError(f"its Ray worker died {ATTEMPTS} times; is there enough memory?")
@@ -133,19 +147,12 @@ class Pool:
 
     def _start(self, resources: dict[str, float]) -> Any:
         path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
-
-        def prepare() -> None:
-            # Ray puts the working directory first, where another checkout may lie.
-            sys.path[:0] = path
-            __import__("fedquad_flwr.flower.codec")
-            __import__("fedquad_flwr.federation.worker")
-
         options = resources | {"max_concurrency": self.depth}
-        return ClientAppActor.options(**options).remote(prepare)  # type: ignore[attr-defined]
+        return ClientAppActor.options(**options).remote(path)  # type: ignore[attr-defined]
 
 
 def _gpu_faults(actors: list[Any]) -> list[str | None]:
-    def test(_: Any) -> str | None:
+    def test() -> str | None:
         from fedquad_flwr.client.device import gpu_fault
 
         return gpu_fault()
@@ -156,6 +163,6 @@ def _gpu_faults(actors: list[Any]) -> list[str | None]:
         except ray.exceptions.RayActorError:
             return "its worker died on trying it"
 
-    calls = [actor.__ray_call__.remote(test) for actor in actors]
+    calls = [actor.call.remote(test) for actor in actors]
     answered, _ = ray.wait(calls, num_returns=len(calls), timeout=GPU_TEST_SECONDS)
     return [outcome(call) if call in answered else None for call in calls]

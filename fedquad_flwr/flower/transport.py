@@ -7,15 +7,22 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import count, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import Message, MessageType, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedquad_flwr.data.dataset import some
-from fedquad_flwr.federation.messages import Reply, Task
-from fedquad_flwr.flower.codec import decode_reply, encode_task, printable
+from fedquad_flwr.federation.messages import Reply, Round, Task
+from fedquad_flwr.flower.records import (
+    decode_reply,
+    encode_arrays,
+    encode_config,
+    encode_task,
+    printable,
+)
+from fedquad_flwr.flower.strategy import Aggregate, FedQuadStrategy
 
 if TYPE_CHECKING:
     from fedquad_flwr.flower.engine import Engine
@@ -31,9 +38,11 @@ PING_SECONDS = 86_400.0
 TASK_TTL = 1e9
 
 
-class Courier:
+class Transport:
+    """The `Link` of a run on Flower. Without an `engine`, its nodes are real sites."""
+
     def __init__(self, grid: Grid, engine: "Engine | None") -> None:
-        self.grid, self.engine = grid, engine
+        self.grid, self.engine, self.simulated = grid, engine, engine is not None
         self._open: list[tuple[Message, Task]] = []
         self._names: dict[int, str] = {}
         self._turn = count()
@@ -50,13 +59,22 @@ class Courier:
         self._names = {each.node_id: each.name for each in self.grid.get_nodes()}
         return {node: name for node, name in self._names.items() if node not in hanging}
 
-    def address(self, task: Task, timeout: float | None) -> Message:
+    def workers(self) -> int:
+        return self.engine.workers() if self.engine else len(self.nodes())
+
+    def play(self, round_: Round) -> Any:
+        """It stands in for `Strategy.start`, which holds every reply in memory and can't resume."""
+        clients = _RunClients(round_, self)
+        strategy = FedQuadStrategy(clients=clients)
+        arrays, config = encode_arrays(round_.common), encode_config(round_.cfg, round_.timeout)
+        messages = strategy.configure_train(round_.round, arrays, config, self.grid)
+        strategy.aggregate_train(round_.round, self.deliver(messages, round_.timeout))
+        return clients.result
+
+    def address(self, task: Task, content: RecordDict) -> Message:
         """A task for no node in particular goes to the simulated nodes in turn."""
         node = task.node or self._simulated_nodes[next(self._turn) % len(self._simulated_nodes)]
         kind = {"train": MessageType.TRAIN, "score": MessageType.EVALUATE}.get(task.kind)
-        content = encode_task(task)
-        if timeout:
-            content["deadline"] = ConfigRecord({"time": time.time() + timeout})
         message = Message(
             content, node, kind or MessageType.QUERY, ttl=TASK_TTL, group_id=str(task.round)
         )
@@ -77,6 +95,8 @@ class Courier:
             for message in islice(waiting, 0 if late else room):
                 ids = filter(None, self.grid.push_messages([message]))
                 pending |= dict.fromkeys(ids, message.metadata.dst_node_id)
+                if self.engine:
+                    self.engine.dispatch(message.metadata.dst_node_id)
             if not pending:
                 return
             seen = self.engine.replies if self.engine else 0
@@ -101,10 +121,15 @@ class Courier:
         self, tasks: Iterable[Task], timeout: float | None
     ) -> Iterator[tuple[Task, Reply]]:
         """The caller may start another exchange on a reply, so each has its own open tasks."""
+
+        def message(task: Task) -> Message:
+            content = encode_task(task, task.cfg)
+            content["config"] = encode_config(task.cfg, timeout)
+            return self.address(task, content)
+
         outer, self._open = self._open, []
         try:
-            messages = (self.address(task, timeout) for task in tasks)
-            yield from self.match(self.deliver(messages, timeout))
+            yield from self.match(self.deliver(map(message, tasks), timeout))
         finally:
             self._open = outer
 
@@ -135,6 +160,24 @@ class Courier:
         assert self.engine
         self.engine.capacity()  # the nodes have all registered once the workers exist
         return sorted(self.grid.get_node_ids())
+
+
+class _RunClients:
+    """A run's round as the Strategy's `Clients`. A message may be for many virtual clients."""
+
+    def __init__(self, round_: Round, transport: Transport) -> None:
+        self.round, self.transport = round_, transport
+
+    def messages(self, content: RecordDict) -> Iterator[Message]:
+        for task in self.round.plan():
+            own = encode_task(task, self.round.cfg, self.round.common)
+            yield self.transport.address(task, RecordDict({**content, **own}))
+
+    def aggregate(self, replies: Iterable[Message]) -> Aggregate:
+        for task, reply in self.transport.match(replies):
+            self.round.fold(task, reply)
+        self.result = self.round.finish()
+        return None, None
 
 
 def _failure(reply: Message) -> Reply:
