@@ -9,7 +9,6 @@ A power on the distances between its logits evens that out.
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from numpy.polynomial import Polynomial
 from torch import Tensor
 
 from fedquad_flwr.data.calibration_images import FEWEST, PLENTY, Selection
-from fedquad_flwr.evaluation.classifiers import centre_logits, in_pieces
+from fedquad_flwr.evaluation.classifiers import Classifier, classifier, in_pieces
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import subsample
 from fedquad_flwr.models.network import Network
@@ -31,16 +30,6 @@ ERROR_BINS = 15  # of equal width in confidence
 ONE = 2**20  # a confidence of 1, in fixed point
 MOST_IMAGES = 10_000  # of one split; more would cost time and tell nothing new
 MOST_LOGITS = 10_000_000  # images times classes, since each is tried in every way
-
-Classifier = Callable[[Tensor], Tensor]  # embeddings to logits
-
-
-def classifier(network: Network, centres: Tensor | None) -> Classifier:
-    """The head, or without one nearness to the class centres. It is not yet calibrated."""
-    if network.head is not None:
-        return network.head
-    assert centres is not None
-    return partial(centre_logits, centres=centres.to(network.mean.device))
 
 
 def calibrated(logits: Tensor, spec: ModelSpec) -> Tensor:
@@ -74,11 +63,12 @@ def confidence_sums(network: Network, centres: Tensor | None, selection: Selecti
 
     network, sums = copy.copy(network), no_confidence_sums()
     network.bf16 = False  # as `fedquad predict` computes
-    most = min(MOST_IMAGES, MOST_LOGITS // len(network.spec.classes))
+    classify, classes = classifier(network, centres), len(network.spec.classes)
+    most = min(MOST_IMAGES, MOST_LOGITS // classes)
     for images, rows in selection:
         rows = rows[subsample(len(rows), most)]
         embeddings, labels = embed(network, images.pixels, rows), torch.tensor(images.labels[rows])
-        right, found = _judged(network, centres, embeddings, labels, confidences)
+        right, found = _judged(classify, classes, embeddings, labels, confidences)
         sums["images"] += len(rows)
         sums["right"] += right.sum()
         sums["confidences"] += found.sum(0).view(len(POWERS), -1)
@@ -110,9 +100,7 @@ def fit(sums: Tensors) -> dict[str, Any]:
     return {"temperature": float(f"{np.exp(found):.3g}"), "power": POWERS[row]}
 
 
-def gap_sums(
-    network: Network, centres: Tensor | None, spec: ModelSpec, embeddings: Tensor, labels: Tensor
-) -> Tensors:
+def gap_sums(classify: Classifier, spec: ModelSpec, embeddings: Tensor, labels: Tensor) -> Tensors:
     """The count of the images, and in each bin their confidences less their right answers.
 
     `spec` says how the logits are calibrated.
@@ -121,7 +109,7 @@ def gap_sums(
     def confidence(logits: Tensor) -> Tensor:
         return calibrated(logits, spec).softmax(1).amax(1, keepdim=True)
 
-    right, found = _judged(network, centres, embeddings, labels, confidence)
+    right, found = _judged(classify, len(spec.classes), embeddings, labels, confidence)
     bins = (found[:, 0] * ERROR_BINS - 1).clamp_min(0) // ONE
     gaps = right.new_zeros(ERROR_BINS).index_add_(0, bins, (found - ONE * right)[:, 0])
     return {"images": torch.tensor(len(labels)), "gaps": gaps}
@@ -144,19 +132,18 @@ def _lags(logits: Tensor) -> Tensor:
 
 
 def _judged(
-    network: Network,
-    centres: Tensor | None,
+    classify: Classifier,
+    classes: int,
     embeddings: Tensor,
     labels: Tensor,
     confidences: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor]:
     """Rows by image: 1 if it is classified rightly, and its `confidences` in fixed point."""
-    classify = classifier(network, centres)
 
     def judge(piece: Tensor) -> Tensor:
         logits = classify(piece)
         fixed = (ONE * confidences(logits)).nan_to_num().round().long()
         return torch.cat([logits.argmax(1, keepdim=True), fixed], 1)
 
-    found = in_pieces(judge, embeddings.to(network.mean.device), len(network.spec.classes)).cpu()
+    found = in_pieces(judge, embeddings, classes).cpu()
     return (found[:, :1] == labels.cpu()[:, None]).long(), found[:, 1:]

@@ -1,6 +1,7 @@
-"""Classifiers on embeddings that need no trained head."""
+"""Classifiers on embeddings: the head, class centres, kNN and the linear probe."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,10 +9,21 @@ from torch import Tensor
 from fedquad_flwr.evaluation.probe import fit_probe
 from fedquad_flwr.evaluation.products import linear
 from fedquad_flwr.evaluation.threads import side_by_side, single_threaded_ops
+from fedquad_flwr.models.network import Network
 
 NEIGHBOURS = 10
 DISTANCES = 2**22  # held at once by each thread
 BLOCK = 64
+
+Classifier = Callable[[Tensor], Tensor]  # embeddings to logits
+
+
+def classifier(network: Network, centres: Tensor | None) -> Classifier:
+    """The model's own: the head, or else nearness to the class centres. It isn't calibrated."""
+    if network.head is not None:
+        return network.head
+    assert centres is not None
+    return partial(centre_logits, centres=centres.to(network.mean.device))
 
 
 def headless_labels(
@@ -34,7 +46,7 @@ def in_pieces(
     return torch.cat(side_by_side(work, pieces, rows.device, doing))
 
 
-def top_class(logits: Callable[[Tensor], Tensor], queries: Tensor, classes: int) -> Tensor:
+def top_class(logits: Classifier, queries: Tensor, classes: int) -> Tensor:
     """`logits(queries).argmax(1)`, without holding all the logits."""
     return in_pieces(lambda piece: logits(piece).argmax(1), queries, classes)
 

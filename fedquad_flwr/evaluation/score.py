@@ -1,8 +1,8 @@
-"""One way to score every method."""
+"""Scoring a model on test images that are all in one place."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+import copy
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -12,66 +12,107 @@ from torch import Tensor
 
 from fedquad_flwr.data.dataset import Dataset, Images
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation import metrics
 from fedquad_flwr.evaluation.classifiers import (
     centre_logits,
     class_centres,
+    classifier,
     headless_labels,
     top_class,
 )
 from fedquad_flwr.evaluation.embed import embed
-from fedquad_flwr.evaluation.geometry import Geometry, centre_shift, geometry, subsample
-from fedquad_flwr.evaluation.scores import (
-    PROTOCOLS,
-    accuracies,
-    auroc,
-    binary_scores,
-    confusion,
-    log_odds,
-)
+from fedquad_flwr.evaluation.geometry import centre_shift, geometry, subsample
 from fedquad_flwr.evaluation.threads import single_threaded_ops
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.models.spec import ModelSpec
 
 KEPT_EMBEDDINGS = 2000
 
 
-@dataclass(frozen=True)
 class Scores:
-    """What one evaluation found. The tensors are on the CPU."""
+    """A model's predictions for some test embeddings, and all that is reported of them.
 
-    classes: tuple[str, ...]
-    labels: Tensor
-    embeddings: Tensor
-    predictions: dict[str, Tensor]  # of head, knn, probe and centres, those that were computed
-    geometry: Geometry
-    test_centres: Tensor
-    train_centres: Tensor | None
-    binary: dict[str, Any] | None
-    reported: tuple[str, ...]  # of the predictions; the head's also serve sites and validation
+    `centres` are the classes' mean training embeddings, which a model without a head classifies by.
+    `others` holds the labels that kNN and the probe gave. `scores` names the protocols to report,
+    and `positive` the positive one of two classes.
+    """
 
-    def confusions(self) -> dict[str, Tensor]:
-        return {
-            name: confusion(self.labels, predicted, len(self.classes))
-            for name, predicted in self.predictions.items()
-            if name in self.reported
+    @torch.no_grad()
+    def __init__(
+        self,
+        network: Network,
+        centres: Tensor | None,
+        embeddings: Tensor,
+        labels: Tensor,
+        others: dict[str, Tensor],
+        scores: Collection[str] = metrics.PROTOCOLS,
+        positive: int = 1,
+    ) -> None:
+        self.spec, self.embeddings, self.labels = network.spec, embeddings, labels.cpu()
+        self.scores, self.positive, self.classes = scores, positive, len(self.spec.classes)
+        self.train_centres = None if centres is None else centres.cpu()
+        self.test_centres = class_centres(embeddings.cpu(), self.labels, self.classes)
+        self.predictions = {name: each.cpu() for name, each in others.items()}
+        self.own = "head" if self.spec.head else "centres"  # what `fedquad predict` uses
+        if self.spec.head or centres is not None:
+            self.classify = copy.deepcopy(classifier(network, centres))  # the network may train on
+            self.predictions[self.own] = top_class(self.classify, embeddings, self.classes).cpu()
+
+    @torch.no_grad()
+    @single_threaded_ops()
+    def summary(
+        self, previous_centres: Tensor | None = None, calibrated: ModelSpec | None = None
+    ) -> dict[str, Any]:
+        """Plain values for JSON. An earlier evaluation's `test_centres` give `centre_shift`, and
+        the final model's `calibrated` spec gives `calibration_error`."""
+        counts, tested = self._confusions(), (self.embeddings, self.labels)
+        if self.own in self.predictions:
+            spec, final = calibrated or self.spec, calibrated is not None
+            counts |= metrics.count(self.classify, spec, *tested, final=final)
+            if self.classes == 2:
+                logits = self.classify(self.embeddings)
+                counts["histograms"] = metrics.histograms(logits, self.labels, exact=True)
+        shape = geometry(self.embeddings, self.labels.to(self.embeddings.device))
+        shift = centre_shift(previous_centres, self.test_centres)
+        return metrics.summarise(counts, self.spec, self.positive, self.scores) | {
+            "separation": shape.separation,
+            "embedding": asdict(shape) | {"centre_shift": shift},
         }
 
-    def summary(self, previous_centres: Tensor | None = None) -> dict[str, Any]:
-        """Plain values for JSON. An earlier evaluation's `test_centres` give `centre_shift`."""
-        shift = centre_shift(previous_centres, self.test_centres)
+    def accuracy(self) -> float:
+        """By the model's own classifier, in percent."""
+        return 100 * int(self._right().sum()) / len(self.labels)
+
+    def by_site(self, names: Sequence[str], sites: np.ndarray | None) -> dict[str, dict[str, Any]]:
+        """Each site's `test_images` and `accuracy`. `sites` has each image's place in `names`."""
+        if sites is None or not names:
+            return {}
+        images, right = (
+            np.bincount(each, minlength=len(names)).tolist()
+            for each in (sites, sites[self._right()])
+        )
         return {
-            **accuracies(self.confusions()),
-            "separation": self.geometry.separation,
-            "embedding": asdict(self.geometry) | {"centre_shift": shift},
-            **({} if self.binary is None else {"binary": self.binary}),
+            name: {"test_images": total, "accuracy": 100 * hits / total if total else None}
+            for name, total, hits in zip(names, images, right, strict=True)
         }
 
     def analysis(self) -> dict[str, np.ndarray]:
         """The arrays that the report draws."""
         kept = subsample(len(self.labels), KEPT_EMBEDDINGS)
         return {
-            "embeddings": self.embeddings.numpy()[kept],
+            "embeddings": self.embeddings.cpu().numpy()[kept],
             "labels": self.labels.numpy()[kept],
-            **{f"confusion_{name}": each.numpy() for name, each in self.confusions().items()},
+            **{f"confusion_{name}": each.numpy() for name, each in self._confusions().items()},
+        }
+
+    def _right(self) -> np.ndarray:
+        return (self.predictions[self.own] == self.labels).numpy()
+
+    def _confusions(self) -> dict[str, Tensor]:
+        return {
+            name: metrics.confusion(self.labels, predicted, self.classes)
+            for name, predicted in self.predictions.items()
+            if name in (*self.scores, "centres")
         }
 
 
@@ -83,46 +124,28 @@ def score(
     train_index: np.ndarray | None,
     *,
     full: bool,
-    scores: Collection[str] = PROTOCOLS,
+    scores: Collection[str] = metrics.PROTOCOLS,
     test: Images | None = None,
     test_index: np.ndarray | None = None,
-    positive: int | None = None,
+    positive: int = 1,
 ) -> Scores:
     """Score on `test[test_index]`, by default all the data set's test images.
 
     `full` adds those of kNN and the probe that are in `scores`, from `dataset.train[train_index]`,
     and the class centres if one of them is or if there is no head. It embeds the test images in
     fp32, so that their labels are the ones that any machine predicts.
-    `positive` is a two-class problem's positive class, by default the second.
     """
-    classes = len(dataset.classes)
-    with _in_fp32(network, full):
-        queries, labels = _embedded(network, dataset.test if test is None else test, test_index)
-    logits: dict[str, Callable[[Tensor], Tensor]] = {}
-    if network.head is not None:
-        logits["head"] = network.head
-    predictions, centres = {}, None
+    classes, exact = len(dataset.classes), copy.copy(network)
+    exact.bf16 = network.bf16 and not full
+    queries, labels = _embedded(exact, dataset.test if test is None else test, test_index)
+    others, centres = {}, None
     if full and (network.head is None or set(scores) - {"head"}):
         train, train_labels = _embedded(network, dataset.train, train_index)
-        predictions = headless_labels(scores, train, train_labels, queries, classes)
+        others = headless_labels(scores, train, train_labels, queries, classes)
         centres = class_centres(train, train_labels, classes)
-        logits["centres"] = partial(centre_logits, centres=centres)
-    predictions |= {name: top_class(each, queries, classes) for name, each in logits.items()}
-    binary = None
-    if classes == 2 and logits:
-        shipped = logits["head" if "head" in logits else "centres"](queries)
-        binary = _binary(shipped, labels, 1 if positive is None else positive, dataset.classes)
-    return Scores(
-        classes=dataset.classes,
-        labels=labels.cpu(),
-        embeddings=queries.cpu(),
-        predictions={name: each.cpu() for name, each in predictions.items()},
-        geometry=geometry(queries, labels),
-        test_centres=class_centres(queries, labels, classes).cpu(),
-        train_centres=None if centres is None else centres.cpu(),
-        binary=binary,
-        reported=(*scores, "centres"),
-    )
+    if centres is not None and network.head is not None:  # to compare with the head
+        others["centres"] = top_class(partial(centre_logits, centres=centres), queries, classes)
+    return Scores(network, centres, queries, labels, others, scores, positive)
 
 
 def _embedded(network: Network, images: Images, index: np.ndarray | None) -> tuple[Tensor, Tensor]:
@@ -133,21 +156,3 @@ def _embedded(network: Network, images: Images, index: np.ndarray | None) -> tup
     if not embeddings.square().sum().isfinite():
         raise FedQuadError("the model's embeddings are not finite: it diverged (lower local.lr)")
     return embeddings, torch.tensor(labels, device=embeddings.device)
-
-
-def _binary(
-    logits: Tensor, labels: Tensor, positive: int, classes: tuple[str, ...]
-) -> dict[str, Any]:
-    area = auroc(log_odds(logits, positive), labels == positive)
-    matrix = confusion(labels, logits.argmax(1), 2)
-    return binary_scores(matrix, area, positive, classes)
-
-
-@contextmanager
-def _in_fp32(network: Network, wanted: bool) -> Iterator[None]:
-    bf16 = network.bf16
-    network.bf16 = bf16 and not wanted
-    try:
-        yield
-    finally:
-        network.bf16 = bf16

@@ -31,8 +31,8 @@ from fedquad_flwr.data.dataset import Dataset, Images, some, sorted_names
 from fedquad_flwr.data.holdout import hold_out
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation import calibration, scores
-from fedquad_flwr.evaluation.classifiers import top_class
+from fedquad_flwr.evaluation import calibration, metrics
+from fedquad_flwr.evaluation.classifiers import classifier
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.federation.site_settings import Refusal, SiteSettings, for_the_server
@@ -144,24 +144,17 @@ class SiteWorker(Worker):
         if task.details.get("validation"):
             images, index = dataset.train, np.flatnonzero(self._held_out(task, dataset))
         network, embeddings = self._embed(task, images, index)
-        classify = calibration.classifier(network, centres)
-        labels, classes = torch.tensor(images.labels[index]), len(dataset.classes)
-        predicted = top_class(classify, embeddings, classes)
-        counts = {"confusion": scores.confusion(labels, predicted, classes)}
+        classify, labels = classifier(network, centres), torch.tensor(images.labels[index])
         if "final" not in task.details:
+            counts = metrics.count(classify, network.spec, embeddings, labels, final=False)
             return Reply(tensors=counts)
-        spec = calibration.with_calibration(network.spec, task.details["calibration"])
-        network.spec = spec
+        network.spec = calibration.with_calibration(network.spec, task.details["calibration"])
         released = self._holder(task, dataset).releasable([(images, index)])
-        rows = released[0][1] if released else index[:0]
-        counts |= calibration.gap_sums(network, centres, spec, embeddings[rows], labels[rows])
-        if classes == 2:
-            positive = int(task.details["positive"])
-            logits = calibration.calibrated(classify(embeddings).detach(), spec)
-            found = scores.score_histograms(scores.log_odds(logits, positive), labels == positive)
-            # With few images of a class, a histogram of scores would show single images.
-            enough = found.sum(1, keepdim=True) >= self.min_class_count(task)
-            counts["histograms"] = found * enough
+        counts = metrics.count(
+            classify, network.spec, embeddings, labels, final=True,
+            released=released[0][1] if released else index[:0],
+            min_class_count=self.min_class_count(task),
+        )  # fmt: skip
         return Reply(_store(task, self.disk.put_model, network, centres), counts)
 
     def on_store(self, task: Task) -> Reply:

@@ -14,7 +14,7 @@ from torch import Tensor
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation import calibration, scores
+from fedquad_flwr.evaluation import calibration, metrics
 from fedquad_flwr.federation.messages import Link, Reply, Task
 from fedquad_flwr.federation.population import Evaluation, Population, model_spec, positive_class
 from fedquad_flwr.federation.roster import Roster
@@ -103,32 +103,22 @@ class Sites(Population):
         self, weights: Tensors, final: bool, previous: Tensor | None, unseen: Sequence[int] = ()
     ) -> Evaluation:
         model = self._classifier(weights)
-        details: dict[str, Any] = {"positive": self._positive}
+        details: dict[str, Any] = {}
         if final:
             found = self.calibrate(unseen, partial(self._confidence_sums, model))
             details["calibration"] = found
             details["final"] = Path(str(self.cfg.output)).name
         counts = self._score_everywhere(model, details)
-        total = self._total(counts, "confusion")
-        by_head = self.spec.head and "head" in self.cfg.eval.scores
-        summary = scores.accuracies({"head": total} if by_head else {})
+        total = {name: self._total(counts, name) for name in next(iter(counts.values())).tensors}
+        summary = metrics.summarise(total, self.spec, self._positive, self.cfg.eval.scores)
         summary |= {"separation": None, "embedding": None}
-        if not self.spec.head:
-            summary["centres_accuracy"] = scores.accuracy(total)
         if final:
-            gaps = {name: self._total(counts, name) for name in ("images", "gaps")}
-            summary |= {
-                "calibration": found,
-                "calibration_error": calibration.calibration_error(gaps),
-            }
-        if final and len(self.spec.classes) == 2:
-            area = scores.auroc_from_histograms(self._total(counts, "histograms"))
-            summary["binary"] = scores.binary_scores(total, area, self._positive, self.spec.classes)
+            summary["calibration"] = found
         summary["sites"] = {
             site.name: {
                 "train_images": site.train_images,
                 "test_images": site.test_images,
-                "accuracy": scores.accuracy(counts[n].tensors["confusion"])
+                "accuracy": metrics.accuracy(counts[n].tensors["confusion"])
                 if n in counts
                 else None,
                 "has_model": n in counts and counts[n].details.get("stored") is True,
@@ -138,7 +128,9 @@ class Sites(Population):
         for name, row in summary["sites"].items():
             if final and not row["has_model"]:
                 log.warning("site %r lacks the final model: resume the run to send it again", name)
-        analysis = {f"confusion_{'head' if self.spec.head else 'centres'}": total.numpy()}
+        analysis = {
+            f"confusion_{'head' if self.spec.head else 'centres'}": total["confusion"].numpy()
+        }
         return Evaluation(summary, analysis, train_centres=model.get("centres"))
 
     def reserved_images(self) -> int:
@@ -146,7 +138,7 @@ class Sites(Population):
 
     def validate(self, weights: Tensors) -> float:
         counts = self._score_everywhere(self._classifier(weights), {"validation": True})
-        return scores.accuracy(self._total(counts, "confusion")) or 0.0
+        return metrics.accuracy(self._total(counts, "confusion")) or 0.0
 
     def score_alone(self, client: int, weights: Tensors) -> dict[str, float | None]:
         """One site's model is never sent to another."""
@@ -154,7 +146,7 @@ class Sites(Population):
         if not self.spec.head:
             tensors["centres"] = self._centres(tensors, [client])
         counts = self._score(tensors, [client], {})
-        own = scores.accuracy(counts[client].tensors["confusion"]) if counts else None
+        own = metrics.accuracy(counts[client].tensors["confusion"]) if counts else None
         return {"own": own, "all": None}
 
     def describe(self) -> dict[str, Any]:

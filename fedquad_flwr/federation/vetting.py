@@ -16,7 +16,7 @@ from fedquad_flwr.data.dataset import Dataset, Images
 from fedquad_flwr.data.pixel_range import check_range
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import ERROR_BINS, ONE, no_confidence_sums
-from fedquad_flwr.evaluation.scores import BINS, confusion_shape
+from fedquad_flwr.evaluation.metrics import BINS, confusion_shape
 from fedquad_flwr.federation.messages import Task
 from fedquad_flwr.federation.sums import BadUpdate
 from fedquad_flwr.federation.worker import Worker

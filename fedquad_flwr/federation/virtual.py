@@ -107,23 +107,17 @@ class VirtualClients(Population):
     ) -> Evaluation:
         full = final or self.cfg.eval.full
         scores = self._score(weights, self.split.train, full, self.cfg.eval.scores)
-        summary = scores.summary(previous)
-        if not self.spec.head:
-            summary["centres_accuracy"] = _shipped_accuracy(scores)
         if final:
-            network, centres = self.replica.network, scores.train_centres
-            summary["calibration"] = self.calibrate(unseen, partial(self._confidence_sums, centres))
-            spec = calibration.with_calibration(self.spec, summary["calibration"])
-            gaps = calibration.gap_sums(network, centres, spec, scores.embeddings, scores.labels)
-            summary["calibration_error"] = calibration.calibration_error(gaps)
+            found = self.calibrate(unseen, partial(self._confidence_sums, scores.train_centres))
+            summary = scores.summary(previous, calibration.with_calibration(self.spec, found))
+            summary["calibration"] = found
+        else:
+            summary = scores.summary(previous)
         if self.split.by_site:
+            rows = scores.by_site(self.dataset.sites, self.dataset.test.sites)
             summary["sites"] = {
-                name: {
-                    "train_images": int(self.sizes[site]),
-                    "test_images": int(self._tested_at(site).sum()),
-                    "accuracy": _shipped_accuracy(scores, self._tested_at(site)),
-                }
-                for site, name in enumerate(self.dataset.sites)
+                name: {"train_images": int(size), **row}
+                for size, (name, row) in zip(self.sizes, rows.items(), strict=True)
             }
         analysis = scores.analysis() | {"split": self.split.counts}
         return Evaluation(summary, analysis, scores.test_centres, scores.train_centres)
@@ -136,12 +130,13 @@ class VirtualClients(Population):
 
     def validate(self, weights: Tensors) -> float:
         held_out: Any = {"test": self.dataset.train, "test_index": self.split.validation}
-        return _shipped_accuracy(self._score(weights, self.split.train, **held_out)) or 0.0
+        return self._score(weights, self.split.train, **held_out).accuracy()
 
     def score_alone(self, client: int, weights: Tensors) -> dict[str, float | None]:
         scores = self._score(weights, self.split.clients[client])
-        own = _shipped_accuracy(scores, self._tested_at(client)) if self.split.by_site else None
-        return {"own": own, "all": _shipped_accuracy(scores)}
+        rows = scores.by_site(self.dataset.sites, self.dataset.test.sites)
+        own = rows[self.key(client)]["accuracy"] if self.split.by_site else None
+        return {"own": own, "all": scores.accuracy()}
 
     def untrained(self) -> dict[str, Any]:
         """It is the same for every method, so it is kept in the cache."""
@@ -219,17 +214,3 @@ class VirtualClients(Population):
         # There may be a million virtual clients, so their images are taken together.
         rows = np.flatnonzero(np.isin(split.owners, clients))
         return [[(train, rows[split.counts[split.owners[rows], train.labels[rows]] >= least])]]
-
-    def _tested_at(self, site: int) -> Tensor:
-        return torch.as_tensor(np.asarray(self.dataset.test.sites) == site).expand(
-            len(self.dataset.test)
-        )
-
-
-def _shipped_accuracy(scores: Scores, chosen: Tensor | None = None) -> float | None:
-    """By the classifier that `fedquad predict` uses: the head, or else the class centres."""
-    right = (
-        scores.predictions["head" if "head" in scores.predictions else "centres"] == scores.labels
-    )
-    right = right if chosen is None else right[chosen]
-    return 100 * int(right.sum()) / len(right) if len(right) else None

@@ -1,7 +1,8 @@
 """Scoring a finished run again. Nothing here writes to the run."""
 
+import copy
 import logging
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,9 @@ from fedquad_flwr.data.partition import split_clients
 from fedquad_flwr.data.sources import own_source
 from fedquad_flwr.data.splits import numbered
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation import scores
-from fedquad_flwr.evaluation.calibration import calibration_error, gap_sums
-from fedquad_flwr.evaluation.classifiers import headless_labels, top_class
+from fedquad_flwr.evaluation.classifiers import headless_labels
 from fedquad_flwr.evaluation.embed import embed
-from fedquad_flwr.evaluation.geometry import geometry
+from fedquad_flwr.evaluation.score import Scores
 from fedquad_flwr.inference.model import Model
 from fedquad_flwr.runs.folder import CONFIG, RunFolder
 from fedquad_flwr.runs.identity import data_id_of, simulated_data_id
@@ -51,7 +50,19 @@ def evaluate(
         tested = _own_test_set(model, RunFolder(run))
     else:
         tested = _new_test_set(model, path, cfg.data.columns)
-    return _scores(model, tested, cfg.eval.positive_class if positive is None else positive)
+    positive = cfg.eval.positive_class if positive is None else positive
+    index = 1
+    if positive is not None and len(model.classes) == 2:
+        index = int(positions([positive], model.classes)[0])
+    scores = Scores(
+        model.network, model.centres, tested.embeddings, tested.labels, tested.predictions,
+        positive=index,
+    )  # fmt: skip
+    result = {"classes": model.classes, "test_images": len(tested.labels)}
+    summary = scores.summary(calibrated=model.network.spec)
+    del summary["embedding"]["centre_shift"]
+    sites = scores.by_site(tested.site_names, tested.sites)
+    return result | summary | ({"sites": sites} if sites else {})
 
 
 def _own_test_set(model: Model, run: RunFolder) -> _Tested:
@@ -73,11 +84,9 @@ def _own_test_set(model: Model, run: RunFolder) -> _Tested:
     queries = embed(network, dataset.test.pixels)
     predictions = {}
     if set(cfg.eval.scores) - {"head"}:
-        stored, network.bf16 = network.bf16, cfg.runtime.precision == "bf16"  # as the run did
-        try:
-            train = embed(network, dataset.train.pixels, index)
-        finally:
-            network.bf16 = stored
+        as_trained = copy.copy(network)
+        as_trained.bf16 = cfg.runtime.precision == "bf16"
+        train = embed(as_trained, dataset.train.pixels, index)
         known = torch.tensor(dataset.train.labels[index], device=train.device)
         predictions = headless_labels(cfg.eval.scores, train, known, queries, len(model.classes))
     labels = torch.tensor(dataset.test.labels)
@@ -96,31 +105,3 @@ def _new_test_set(model: Model, path: Path, columns: ColumnsConfig) -> _Tested:
     site_names, sites = numbered(list(compress(listing.sites or [], chosen)))
     embeddings = torch.cat([z for _, z in model.embedded(compress(listing.pictures(), chosen))])
     return _Tested(embeddings, torch.tensor(labels), site_names, sites)
-
-
-def _scores(model: Model, tested: _Tested, positive: str | None) -> dict[str, Any]:
-    classes, labels = model.classes, tested.labels
-    predicted = top_class(model.logits, tested.embeddings, len(classes)).cpu()
-    own = "centres" if model.network.head is None else "head"
-    matrices = {
-        name: scores.confusion(labels, each, len(classes))
-        for name, each in (tested.predictions | {own: predicted}).items()
-    }
-    shape = geometry(tested.embeddings, labels.to(tested.embeddings.device))
-    result = {"classes": classes, "test_images": len(labels), **scores.accuracies(matrices)}
-    result |= {"separation": shape.separation, "embedding": asdict(shape)}
-    gaps = gap_sums(model.network, model.centres, model.network.spec, tested.embeddings, labels)
-    result["calibration_error"] = calibration_error(gaps)
-    if own == "centres":
-        result["centres_accuracy"] = scores.accuracy(matrices[own])
-    if len(classes) == 2:
-        index = 1 if positive is None else int(positions([positive], classes)[0])
-        logits = model.logits(tested.embeddings).cpu()
-        area = scores.auroc(scores.log_odds(logits, index), labels == index)
-        result["binary"] = scores.binary_scores(matrices[own], area, index, classes)
-    for site, name in enumerate(tested.site_names):
-        here = torch.tensor(tested.sites == site)
-        matrix = scores.confusion(labels[here], predicted[here], len(classes))
-        entry = {"test_images": int(here.sum()), "accuracy": scores.accuracy(matrix)}
-        result.setdefault("sites", {})[name] = entry
-    return result

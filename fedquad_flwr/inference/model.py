@@ -16,7 +16,8 @@ from fedquad_flwr.data.listing import Picture
 from fedquad_flwr.data.pixel_range import check_range
 from fedquad_flwr.data.stream import decoded, with_progress
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation.calibration import calibrated, classifier
+from fedquad_flwr.evaluation.calibration import calibrated
+from fedquad_flwr.evaluation.classifiers import classifier
 from fedquad_flwr.evaluation.embed import GPU_PIXELS, embed
 from fedquad_flwr.inference.inputs import Inputs, pictures
 from fedquad_flwr.models.network import Network

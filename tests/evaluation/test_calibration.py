@@ -107,5 +107,5 @@ def test_the_error_is_the_usual_one_of_15_bins(network, temperature):
             gap = confidence[inside].mean() - (predicted == labels)[inside].float().mean()
             expected += 100 * inside.float().mean() * gap.abs()
     spec = replace(network.spec, temperature=temperature)
-    sums = calibration.gap_sums(network, None, spec, logits, labels)
+    sums = calibration.gap_sums(network.head, spec, logits, labels)
     assert calibration.calibration_error(sums) == pytest.approx(float(expected), abs=0.001)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedquad_flwr.data.dataset import Dataset, Images
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation import scores
+from fedquad_flwr.evaluation import metrics
 from fedquad_flwr.evaluation.score import score
 from fedquad_flwr.models.closed_form import discriminant
 from fedquad_flwr.models.network import initial_network
@@ -44,11 +44,11 @@ def test_counts_of_10000_classes_are_small_add_up_and_give_scikit_learns_scores(
     labels = rng.permutation(30_000) % 10_000
     predicted = np.where(rng.random(30_000) < 0.6, labels, rng.integers(0, 10_000, 30_000))
     sites = [torch.tensor(np.stack([labels, predicted])[:, site::2]) for site in (0, 1)]
-    counts = sum(scores.confusion(*each, 10_000) for each in sites)
+    counts = sum(metrics.confusion(*each, 10_000) for each in sites)
     assert counts.numel() <= 20_000
-    assert scores.accuracy(counts) == pytest.approx(100 * accuracy_score(labels, predicted))
+    assert metrics.accuracy(counts) == pytest.approx(100 * accuracy_score(labels, predicted))
     recall = recall_score(labels, predicted, average=None)
-    np.testing.assert_allclose(scores.per_class_accuracy(counts), 100 * recall)
+    np.testing.assert_allclose(metrics.per_class_accuracy(counts), 100 * recall)
 
 
 def test_scoring_3000_classes_makes_nothing_of_classes_times_classes_or_images(

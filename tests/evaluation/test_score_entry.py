@@ -94,8 +94,10 @@ def test_two_classes_get_the_auroc_of_the_head(positive):
     network, dataset = problem(classes=2)
     scores = score(network, dataset, None, full=False, positive=positive)
     chances = network.head(scores.embeddings).softmax(1)[:, positive].detach()
-    assert scores.binary["positive"] == "ab"[positive]
-    assert scores.binary["auroc"] == roc_auc_score(dataset.test.labels == positive, chances)
+    assert scores.summary()["binary"]["positive"] == "ab"[positive]
+    assert scores.summary()["binary"]["auroc"] == roc_auc_score(
+        dataset.test.labels == positive, chances
+    )
 
 
 def test_a_diverged_model_is_an_error_not_a_score():
