@@ -1,11 +1,11 @@
 """Our accuracies beside the paper's, where a run has the paper's settings."""
 
-import csv
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
-from fedquad_flwr.report.paper_results import RESULTS, TITLE
+import yaml
+
 from fedquad_flwr.report.settings import HEADLINE, Settings, label
 from fedquad_flwr.report.study import PROTOCOLS, Group, Study, shared
 from fedquad_flwr.report.table import Table
@@ -32,12 +32,14 @@ STATED: Settings = {
     "faults.dropout": 0.0,
     "eval.validation": 0.0,
 }
-FEDQUAD = "beta=0.5 m1=1.0 m2=0.5"
+# What holds unless an entry of paper.yaml says otherwise.
+FEDERATED: Settings = {"participation": 1.0, "partition.name": "dirichlet"}
+FEDQUAD: Settings = {"method.beta": 0.5, "method.m1": 1.0, "method.m2": 0.5}
 SIZES = {"cifar10": 32, "cifar100": 32, "tiny_imagenet": 64}
-ALPHAS = {"iid": math.inf, "unstated": 0.5, "0.5": 0.5, "0.3": 0.3}
 NOTE = (
-    f'The paper is "{TITLE}". It does not say how it scores a model, so compare its figure with '
-    "each of ours."
+    'The paper is "Enhancing Federated Quadruplet Learning: Stochastic Client Selection and '
+    'Embedding Stability Analysis". It does not say how it scores a model, so compare its figure '
+    "with each of ours."
 )
 NOTES = {
     1: " We take its centralised runs to be 20 rounds of 5 epochs.",
@@ -62,25 +64,14 @@ class Cell:
 
 
 def cells() -> Iterator[Cell]:
-    for row in csv.DictReader(RESULTS.splitlines()):
-        settings: Settings = {
-            "data.name": row["data"],
-            "method.name": row["method"] + ("_no_ce" if "no_ce" in row["variant"] else ""),
-            "clients": 1,
-            "rounds": int(row["rounds"] or 20),
-        }
-        if row["clients"] != "centralised":
-            settings |= {
-                "clients": int(row["clients"]),
-                "participation": float(row["participation"]),
-                "partition.name": "dirichlet",
-                "partition.alpha": ALPHAS[row["alpha"]],
-            }
-        if row["method"] == "fedquad":
-            pairs = (each.split("=") for each in (row["variant"] or FEDQUAD).split()[:3])
-            settings |= {f"method.{key}": float(value) for key, value in pairs}
-        spread = f" ± {float(row['sd']):.2f}" if row["sd"] else ""
-        yield Cell(int(row["table"]), settings, f"{float(row['accuracy']):.2f}{spread}")
+    for part in yaml.load(Path(__file__).with_suffix(".yaml").read_bytes(), yaml.CSafeLoader):
+        for method, figures in part["rows"].items():
+            for column, figure in zip(part["columns"], figures, strict=True):
+                settings = {"method.name": method, "rounds": 20} | part["settings"] | column
+                settings = (FEDERATED if settings["clients"] > 1 else {}) | settings
+                settings = (FEDQUAD if method.startswith("fedquad") else {}) | settings
+                text = figure if isinstance(figure, str) else f"{figure:.2f}"
+                yield Cell(part["table"], settings, text)
 
 
 def paper_tables(study: Study, whole: bool) -> Iterator[Table]:
