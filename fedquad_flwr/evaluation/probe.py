@@ -1,7 +1,7 @@
 """The linear probe: scikit-learn's LogisticRegression(C=1) on standardised embeddings.
 
-Embeddings are badly conditioned, and plain L-BFGS needs thousands of steps on them. This one
-preconditions with an approximation of the Hessian: one for few classes, and one for many.
+scikit-learn's own solvers are several times slower, because embeddings are badly conditioned. This
+L-BFGS preconditions with an approximation of the Hessian: one for few classes, and one for many.
 """
 
 from collections.abc import Callable

@@ -13,8 +13,8 @@ DEFAULTS = flatten(asdict(Config())) | {
     "method.distance": "euclidean",
     "mode": "simulation",
 }
-ALWAYS = (*HEADLINE, "model.backbone", "local.epochs")  # the others, only if not at their default
-# They decide what is measured and not its value, or other settings and tables say the same.
+ALWAYS = (*HEADLINE, "model.backbone", "local.epochs")  # shown even at their defaults
+# Never shown: these choose what is measured without changing its value, or are shown elsewhere.
 UNSAID = (
     *("eval.full", "eval.scores", "eval.untrained", "eval.local_models", "eval.local_only"),
     *("eval.positive_class", "runtime.precision", "runtime.device", "classes", "sites"),
@@ -32,7 +32,7 @@ def context(all_settings: Sequence[Settings], besides: Collection[str] = ()) -> 
         for key in sorted(values, key=_place)
         if key not in besides
         and len(values[key]) == 1
-        # Only some methods have a beta. Where only some splits have an alpha, it is in their names.
+        # A key that only some runs have, like beta, counts too, unless their names show it.
         and (key not in HEADLINE or all(key in each for each in all_settings))
         and any(worth_saying(each, key) for each in all_settings if key in each)
     ]

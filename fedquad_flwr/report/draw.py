@@ -73,7 +73,7 @@ def split(axes: Axes, counts: np.ndarray, classes: Sequence[str], sites: Sequenc
 
 
 def histogram(axes: Axes, values: np.ndarray, x: str) -> None:
-    """Of whole numbers, a client each."""
+    """`values` holds a whole number for each client."""
     width = int(np.ptp(values)) // 30 + 1
     counts = np.bincount((values - values.min()) // width)
     axes.stairs(counts, values.min() - 0.5 + width * np.arange(len(counts) + 1), fill=True)

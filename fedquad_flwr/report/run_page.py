@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedquad_flwr.files import write_atomically
-from fedquad_flwr.report import draw, pictures
+from fedquad_flwr.report import draw, run_figures
 from fedquad_flwr.report.canvas import Plot, add_legend, drawing, panels
 from fedquad_flwr.report.page import Page, Section
 from fedquad_flwr.report.runs import Run, lookup, read_run
 from fedquad_flwr.report.settings import applicable, settings_of
 from fedquad_flwr.report.site_table import site_table
 from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, absence, shared
+from fedquad_flwr.report.study_tables import ACCURACY, BINARY, CALIBRATION, CENTRES
 from fedquad_flwr.report.table import Table
-from fedquad_flwr.report.tables import BINARY, CALIBRATION, CENTRES
 
 
 def write_run_page(folder: Path) -> None:
@@ -23,8 +23,8 @@ def write_run_page(folder: Path) -> None:
 
 def run_page(run: Run) -> Page:
     group, alone = Group(settings_of(run), [run]), [("", run)]
-    scores = [*pictures.embedding_picture(alone), *pictures.confusion_picture(alone)]
-    clients = [*pictures.split_picture(alone), *pictures.participation_picture(alone)]
+    scores = [*run_figures.embeddings(alone), *run_figures.confusion(alone)]
+    clients = [*run_figures.split(alone), *run_figures.participation(alone)]
     sections = [
         Section("Sites", list(site_table(group, "Accuracy by site (%)"))),
         Section("Training", plots=[*_training(group), *_geometry(group)]),
@@ -46,7 +46,7 @@ def _number(run: Run, *path: str | int, digits: int = 2) -> str:
 
 
 def _cards(run: Run) -> Iterator[tuple[str, str, str]]:
-    scores = {f"Accuracy by {name} (%)": ("accuracy", key) for key, name in PROTOCOLS.items()}
+    scores = {measure.title: measure.path for measure in ACCURACY}
     for name, path in (scores | {"Inter/intra ratio": ("embedding", "separation")}).items():
         floor = lookup(run.summary, "untrained", *path)
         yield name, _number(run, *path), "" if floor is None else f"untrained: {floor:.2f}"
@@ -110,7 +110,7 @@ def _by_class(run: Run) -> Iterator[Table]:
         for index, name in enumerate(run.classes)
     ]
     rows.append(["balanced", *(_number(run, "balanced_accuracy", key) for key in PROTOCOLS)])
-    yield Table("Test accuracy (%)", ["class", *PROTOCOLS.values()], rows, floor=1)
+    yield Table("Test accuracy (%)", ["class", *PROTOCOLS.values()], rows, footer=1)
 
 
 def _settings(run: Run) -> list[Table]:

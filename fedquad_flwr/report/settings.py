@@ -41,6 +41,7 @@ HEADLINE = (
 )
 # What a run found out rather than was told.
 OBSERVED = ("mode", "precision", "test_images", "classes", "sites")
+# A label shows only the value of these: "cifar10", not "data.name=cifar10".
 NAMELESS = ("data.name", "method.name", "partition.name", "mode")
 # Where the data lay and how it was read, which don't matter where `data.id` is the same.
 WHEREABOUTS = ("data.path", "data.images", "data.columns.", "data.rules", "partition.path")
@@ -73,14 +74,15 @@ def settings_of(run: Run) -> Settings:
     if "eval.calibration_share" in run.summary.get("filled_in", ()):
         settings["eval.calibration_share"] = None
     if settings["data.rules"] == 1 and is_published(settings):
-        settings["eval.calibrate"] = True  # which would have trained on the very same images
+        settings["eval.calibrate"] = True  # on published data, it changes no training image
     return settings
 
 
 def aligned_settings(runs: Sequence[Run]) -> list[Settings]:
     """Each run's settings, in which the same data is described in the same way."""
     all_settings = [settings_of(run) for run in runs]
-    # A run of format 1 knows its data only by its checkpoint. Published data needs no such proof.
+    # A run of format 1 without its checkpoint has no data.id. On published data it can take that
+    # of another run with the same data settings.
     published = [each for each in all_settings if is_published(each)]
     keys = ("data.name", "data.size", "data.channels", "data.test_fraction", "data.range")
     known = {values_of(each, keys): each["data.id"] for each in published if each["data.id"]}
@@ -116,7 +118,10 @@ def differing_keys(all_settings: Sequence[Settings]) -> tuple[list[str], list[st
 
 
 def _may_stand_for(swept: str, key: str) -> bool:
-    """Other data is always named, and a column is one problem even if each method had its own."""
+    """Whether naming `swept` is enough where `key` differs in step with it.
+
+    Only a key of the data can stand for other data, and a method's key never for a scenario's.
+    """
     if key.startswith("data."):
         return swept.startswith("data.") or swept in ("partition.path", "mode")
     return is_scenario(swept) or not is_scenario(key)

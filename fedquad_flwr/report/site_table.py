@@ -30,7 +30,7 @@ class Accuracy:
         )
 
     def text(self) -> str:
-        """Beside counts of images, "n=1" would read as one more."""
+        """It says "seeds: 3", because beside counts of images "n=3" would read as another."""
         seeds = self.stat.sd is not None
         mean = self.stat.text().replace("n=", "seeds: ") if seeds else f"{self.stat.mean:.2f}"
         return mean + (" [{:.1f}, {:.1f}]".format(*self.interval) if self.interval else "")

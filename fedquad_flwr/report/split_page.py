@@ -9,7 +9,7 @@ from fedquad_flwr.config.schema import Config
 from fedquad_flwr.report.canvas import drawing, shorten
 from fedquad_flwr.report.context import context
 from fedquad_flwr.report.page import Page, Section
-from fedquad_flwr.report.pictures import split_overview
+from fedquad_flwr.report.run_figures import split_overview
 from fedquad_flwr.report.runs import flatten
 from fedquad_flwr.report.settings import applicable, label
 from fedquad_flwr.report.table import Table

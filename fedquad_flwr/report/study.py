@@ -93,7 +93,7 @@ def shared(groups: Iterable[Group], besides: Collection[str] = ()) -> str:
 
 
 def untrained(groups: Iterable[Group], *path: str) -> Stat | None:
-    """The floor of groups that share a network. Each seed counts once, not once a method."""
+    """The untrained score of groups that share a network. Each seed counts only once."""
     by_seed = {
         run.seed: value
         for group in groups

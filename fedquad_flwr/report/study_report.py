@@ -3,19 +3,30 @@
 import io
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
-from fedquad_flwr.report import tables
 from fedquad_flwr.report.canvas import drawing
-from fedquad_flwr.report.figures import Figures
 from fedquad_flwr.report.output import FIGURES, write_files
 from fedquad_flwr.report.page import Page, Section
 from fedquad_flwr.report.paper import paper_tables
 from fedquad_flwr.report.run_page import run_page
 from fedquad_flwr.report.site_table import site_tables
-from fedquad_flwr.report.spreadsheet import csv_rows
 from fedquad_flwr.report.study import Study, shared
+from fedquad_flwr.report.study_csv import csv_rows
+from fedquad_flwr.report.study_figures import Figures
+from fedquad_flwr.report.study_tables import (
+    ACCURACY,
+    BALANCED,
+    BINARY,
+    CALIBRATION,
+    CENTRES,
+    EMBEDDING,
+    following_table,
+    left_out_table,
+    measure_tables,
+)
 from fedquad_flwr.report.table import Table, as_latex, as_markdown
 from fedquad_flwr.spreadsheets import write_rows
 
@@ -26,14 +37,14 @@ class StudyReport:
     def __init__(self, study: Study, whole_paper: bool) -> None:
         self.study = study
         self.accuracy = [
-            *tables.measure_tables(study, [*tables.ACCURACY, tables.CENTRES, *tables.BINARY]),
-            *tables.measure_tables(study, [tables.CALIBRATION]),
+            *measure_tables(study, [*ACCURACY, CENTRES, *BINARY]),
+            *measure_tables(study, [CALIBRATION]),
             *site_tables(study),
         ]
         self.paper = list(paper_tables(study, whole_paper))
-        self.ratio = list(tables.measure_tables(study, tables.EMBEDDING[:1]))
-        self.more = list(tables.measure_tables(study, tables.BALANCED + tables.EMBEDDING[1:]))
-        self.cautions = [*tables.following_table(study), *tables.left_out_table(study)]
+        self.ratio = list(measure_tables(study, EMBEDDING[:1]))
+        self.more = list(measure_tables(study, BALANCED + EMBEDDING[1:]))
+        self.cautions = [*following_table(study), *left_out_table(study)]
 
     def headline_tables(self) -> list[Table]:
         """What the terminal shows."""
@@ -61,7 +72,7 @@ class StudyReport:
     def _run_page(self) -> Page:
         page = run_page(self.study.runs[0])
         more = [Section("The paper", self.paper), Section("Other runs", self.cautions)]
-        return Page(page.title, page.subtitle, [*more, *page.sections], page.cards)
+        return replace(page, sections=[*more, *page.sections])
 
     def _page(self, folder: Path) -> Page:
         study, figures = self.study, Figures(self.study)
@@ -70,8 +81,8 @@ class StudyReport:
         sections = [
             Section("Accuracy", self.accuracy, accuracy),
             Section("The paper", self.paper),
-            Section("Embeddings", self.ratio, [*geometry, *figures.embedding_pictures()]),
-            Section("Clients", plots=list(figures.client_pictures())),
+            Section("Embeddings", self.ratio, [*geometry, *figures.final_models()]),
+            Section("Clients", plots=list(figures.clients())),
             Section("Balanced accuracy, distances and rank", self.more, folded=True),
             Section("Runs", self.cautions, links=list(self._links(folder))),
         ]

@@ -1,4 +1,7 @@
-"""A table of text, and its forms in a terminal, Markdown and LaTeX. Users' text stays text."""
+"""A table of text, and its forms in a terminal, Markdown and LaTeX. Users' text stays text.
+
+tabulate would leave us the escaping, which is most of this file, and rich is far slower.
+"""
 
 import re
 from dataclasses import dataclass
@@ -27,7 +30,7 @@ class Table:
     rows: list[list[str]]
     note: str = ""
     labels: int = 1  # the leading columns that hold names; numbers follow
-    floor: int = 0  # the last rows, which are the untrained network's
+    footer: int = 0  # how many of the last rows are set apart, such as the untrained network's
     context: str = ""  # the settings that all its rows share
 
 
@@ -63,8 +66,8 @@ def as_markdown(table: Table) -> str:
 def as_latex(table: Table) -> str:
     """Needs the booktabs package."""
     header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (table.header, *table.rows))
-    if table.floor:
-        rows.insert(len(rows) - table.floor, r"\midrule")
+    if table.footer:
+        rows.insert(len(rows) - table.footer, r"\midrule")
     caption = ". ".join(filter(None, [table.title, table.context, table.note]))
     columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
     return "\n".join(

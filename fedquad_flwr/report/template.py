@@ -60,7 +60,7 @@ th { border-bottom: 2px solid #c8ced6; position: sticky; top: 0; background: whi
 <th{% if loop.index <= table.labels %} class="name"{% endif %}>{{ cell }}</th>
 {%- endfor %}</tr>
 {% for row in table.rows -%}
-<tr{% if loop.revindex <= table.floor %} class="floor"{% endif %}>{% for cell in row -%}
+<tr{% if loop.revindex <= table.footer %} class="floor"{% endif %}>{% for cell in row -%}
 <td{% if loop.index <= table.labels %} class="name"
 {%- elif cell | length > 30 %} class="long"{% endif %}>{{ cell }}</td>
 {%- endfor %}</tr>

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from scipy.stats import binomtest
 
 from fedquad_flwr.cli import main
-from fedquad_flwr.report import tables
+from fedquad_flwr.report import study_tables
 from fedquad_flwr.report.run_page import write_run_page
 from fedquad_flwr.report.runs import find_runs
 from fedquad_flwr.report.study import Study
@@ -22,7 +22,7 @@ SITE = {"train_images": 90, "test_images": 20, "accuracy": 85, "local_only": {"o
 
 
 def head_table(*folders):
-    return next(tables.measure_tables(Study(find_runs(folders)), tables.ACCURACY))
+    return next(study_tables.measure_tables(Study(find_runs(folders)), study_tables.ACCURACY))
 
 
 def csv_of(folder):
@@ -87,7 +87,7 @@ def test_beside_a_split_by_site_alpha_stands_over_its_own_column(make_run):
 def test_a_methods_own_settings_are_shown_whether_or_not_the_methods_agree(make_run):
     changed = make_run("fedquad", method__beta=2.0)
     assert "beta=2.0" in head_table(changed, make_run("fedavg")).context
-    (table,) = tables.following_table(Study([changed, make_run("fedquad_no_ce")]))
+    (table,) = study_tables.following_table(Study([changed, make_run("fedquad_no_ce")]))
     assert table.rows == [["fedquad", "2.0"], ["fedquad_no_ce", "0.5"]]
 
 
@@ -107,7 +107,7 @@ def test_each_positive_class_has_its_own_tables_and_is_named_in_the_csv(make_run
     make_run(**two_classes("well", 70), rounds=0)
     make_run(**two_classes("well", 80), rounds=0, seed=1, eval__positive_class="well")
     make_run(**two_classes("ill", 20), rounds=0, seed=2, eval__positive_class="ill")
-    found = tables.measure_tables(Study(find_runs([tmp_path])), tables.BINARY[1:2])
+    found = study_tables.measure_tables(Study(find_runs([tmp_path])), study_tables.BINARY[1:2])
     assert {table.title.rpartition(", ")[2]: [row[1] for row in table.rows] for table in found} == {
         "positive class: ill": ["20.00 (n=1)"],
         "positive class: well": ["75.00 ± 7.07 (n=2)"],
@@ -169,7 +169,7 @@ def test_formats_are_averaged_unless_the_method_changed(make_run, method, groups
 def test_a_score_that_was_not_asked_for_is_said_to_be_not_computed(make_run):
     summary = {"accuracy": {"head": None, "knn": 50, "probe": None}}
     knn_alone = make_run(summary=summary, eval__scores=["knn"])
-    [only] = tables.measure_tables(Study([knn_alone]), tables.ACCURACY)
+    [only] = study_tables.measure_tables(Study([knn_alone]), study_tables.ACCURACY)
     assert "kNN" in only.title
     assert head_table(knn_alone, make_run("fedquad")).rows[0] == ["fedavg", "not computed"]
 
@@ -180,7 +180,7 @@ def test_calibration_error_is_shown_and_an_uncalibrated_model_is_marked(make_run
         return {"calibration_error": 2.5, "calibration": found}
 
     folders = [make_run(summary=calibrated(1.5)), make_run("moon", summary=calibrated(None))]
-    [table] = tables.measure_tables(Study(folders), [tables.CALIBRATION])
+    [table] = study_tables.measure_tables(Study(folders), [study_tables.CALIBRATION])
     assert table.rows == [["fedavg", "2.50 (n=1)"], ["moon", "2.50 (n=1), uncalibrated"]]
 
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from fedquad_flwr.report import tables
+from fedquad_flwr.report import study_tables
 from fedquad_flwr.report.paper import cells, paper_tables
 from fedquad_flwr.report.runs import find_runs
 from fedquad_flwr.report.site_table import site_tables
@@ -13,7 +13,7 @@ PAPER = {"data__name": "cifar10", "rounds": 20}
 
 
 def accuracy_tables(*folders):
-    return list(tables.measure_tables(Study(find_runs(folders)), tables.ACCURACY))
+    return list(study_tables.measure_tables(Study(find_runs(folders)), study_tables.ACCURACY))
 
 
 def test_mean_and_sample_sd_by_protocol_over_the_untrained_floor(make_run, tmp_path):
@@ -42,7 +42,7 @@ def test_keys_that_follow_from_the_method_are_not_swept(make_run, tmp_path):
 
 def test_an_unfair_setting_is_shown_even_if_it_follows_from_the_method(make_run):
     study = Study([make_run("fedavg", local__lr=0.1), make_run("fedquad")])
-    (table,) = tables.following_table(study)
+    (table,) = study_tables.following_table(study)
     assert [table.header, *table.rows] == [
         ["runs", "local.lr"],
         ["fedavg", "0.1"],
@@ -92,7 +92,7 @@ def test_a_deployment_shows_its_sites_and_what_it_cannot_know(make_run):
     assert accuracy_tables(folder)[1].rows == [["fedavg", "not available"]]
     (sites,) = site_tables(Study([folder]))
     assert sites.rows == [["x", "9", "4", "75.00 [30.1, 95.4]", "50.00 [15.0, 85.0]"]]
-    auroc = next(tables.measure_tables(Study([folder]), tables.BINARY))
+    auroc = next(study_tables.measure_tables(Study([folder]), study_tables.BINARY))
     assert auroc.rows == [["fedavg", "0.900 (n=1)"]]
 
 

@@ -95,7 +95,7 @@ def _pivot(study: Study, measure: Measure, columns: list[list[Group]], keys: lis
     if measure in BINARY:
         title += f", positive class: {groups[0].settings[POSITIVE]}"
     context = shared(groups, besides=["data.name", *study.approach_keys, *keys])
-    return Table(title, ["method", *header], rows + floors, floor=len(floors), context=context)
+    return Table(title, ["method", *header], rows + floors, footer=len(floors), context=context)
 
 
 def networks(study: Study, groups: list[Group]) -> Iterator[tuple[str, list[Group]]]:
@@ -107,7 +107,7 @@ def networks(study: Study, groups: list[Group]) -> Iterator[tuple[str, list[Grou
 
 
 def following_table(study: Study) -> Iterator[Table]:
-    """Settings that differ without being a row or a column, but for those said elsewhere."""
+    """The settings that differ in step with the swept ones, and that no other table shows."""
     if keys := [key for key in study.following if _unsaid(study, key)]:
         rows = [
             [study.name(group), *(str(group.settings.get(key, "")) for key in keys)]

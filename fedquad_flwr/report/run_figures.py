@@ -15,7 +15,7 @@ SQUARE = (2.45, 2.45)
 ROOM_FOR_NAMES = (1.0, 0.95)
 
 
-def embedding_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
+def embeddings(runs: Titled, which: str = "") -> Iterator[Plot]:
     if runs := [(title, run) for title, run in runs if "embeddings" in run.arrays]:
         size = (4.2, 2.7) if len(runs) == 1 else (3.2, 2.5)
         figure, all_axes = panels(len(runs), size=size, margins=(0.25, 0.1))
@@ -27,7 +27,7 @@ def embedding_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
         yield Plot("embeddings", "The embeddings in two dimensions", caption, figure)
 
 
-def confusion_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
+def confusion(runs: Titled, which: str = "") -> Iterator[Plot]:
     """By the first protocol that all the runs have. Very many classes have no whole matrix."""
     runs = [(t, run) for t, run in runs if any(key.startswith("confusion") for key in run.arrays)]
     shared = [key for key in CLASSIFIERS if all(f"confusion_{key}" in r.arrays for _, r in runs)]
@@ -41,7 +41,7 @@ def confusion_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
         yield Plot("confusion", f"Confusion of the {CLASSIFIERS[shared[0]]}", caption, figure)
 
 
-def split_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
+def split(runs: Titled, which: str = "") -> Iterator[Plot]:
     if runs := [(title, run) for title, run in runs if "split" in run.arrays]:
         size = (3.8, 2.2) if len(runs) == 1 else SQUARE
         figure, all_axes = panels(len(runs), size=size, margins=ROOM_FOR_NAMES)
@@ -51,7 +51,7 @@ def split_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
         yield Plot("split", "The split", f"Training images by class and client. {which}", figure)
 
 
-def participation_picture(runs: Titled, which: str = "") -> Iterator[Plot]:
+def participation(runs: Titled, which: str = "") -> Iterator[Plot]:
     if runs := [(title, run) for title, run in runs if run.metrics]:
         size = (3.8, 2.3) if len(runs) == 1 else SQUARE
         figure, all_axes = panels(len(runs), size=size, margins=(1.0, 0.5))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fedquad_flwr.report.context import context
 from fedquad_flwr.report.site_table import ALONE, ALONE_ON_ALL, FEDERATED, site_accuracy
 from fedquad_flwr.report.study import PROTOCOLS, Group, Stat, Study
-from fedquad_flwr.report.tables import (
+from fedquad_flwr.report.study_tables import (
     ACCURACY,
     BALANCED,
     BINARY,
@@ -25,14 +25,8 @@ def csv_rows(study: Study) -> Iterator[list[object]]:
         swept, rest = ([group.settings.get(key) for key in each] for each in (keys, others))
         for name, subject, stat, interval in _numbers(group):
             if stat:
-                number = [
-                    name,
-                    subject,
-                    stat.mean,
-                    stat.sd,
-                    stat.seeds,
-                    *(interval or (None, None)),
-                ]
+                low, high = interval or (None, None)
+                number = [name, subject, stat.mean, stat.sd, stat.seeds, low, high]
                 positive = group.settings[POSITIVE] if name.startswith("binary.") else None
                 yield [*swept, *number, positive, *rest]
 

@@ -6,25 +6,26 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.axes import Axes
 
-from fedquad_flwr.report import draw, pictures
+from fedquad_flwr.report import draw, run_figures
 from fedquad_flwr.report.canvas import Plot, add_legend, colour, entry, panels, shorten
 from fedquad_flwr.report.settings import label
 from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, Study, arrange, untrained
-from fedquad_flwr.report.tables import networks
+from fedquad_flwr.report.study_tables import networks
 
 MOST_PANELS = 12
 SPREAD = "Mean and one sd over seeds."
 
 
 class Figures:
-    """An approach keeps its colour through all of them."""
+    """A study's figures. An approach (a row of its tables) has the same colour in each."""
 
     def __init__(self, study: Study) -> None:
         self.study = study
         self.approaches = arrange(study.groups, study.approach_keys)
         self.index = {group: n for n, groups in enumerate(self.approaches) for group in groups}
         self.scenarios = arrange(study.groups, study.scenario_keys)
-        self.featured = max(reversed(self.scenarios), key=len)  # of the fullest, the most skewed
+        # For figures of one scenario: the most skewed of those with the most approaches.
+        self.featured = max(reversed(self.scenarios), key=len)
 
     def learning_curves(self) -> Iterator[Plot]:
         shown = self.scenarios[:MOST_PANELS]
@@ -97,19 +98,19 @@ class Figures:
                 caption = f"For {self.study.scenario(groups[0])}. {SPREAD}"
                 yield Plot(f"{source.replace('_', '-')}-rounds", title, caption, figure)
 
-    def embedding_pictures(self) -> Iterator[Plot]:
+    def final_models(self) -> Iterator[Plot]:
         groups = self.featured
         runs = [(self.study.approach(group), group.runs[0]) for group in groups[:MOST_PANELS]]
         which = f"The first seed of {self.study.scenario(groups[0])}."
         which += _part(len(runs), len(groups))
-        yield from pictures.embedding_picture(runs, which)
-        yield from pictures.confusion_picture(runs, which)
+        yield from run_figures.embeddings(runs, which)
+        yield from run_figures.confusion(runs, which)
 
-    def client_pictures(self) -> Iterator[Plot]:
+    def clients(self) -> Iterator[Plot]:
         runs = [(self.study.scenario(g[0]), g[0].runs[0]) for g in self.scenarios[:6]]
         which = "One run of each setting." + _part(len(runs), len(self.scenarios))
-        yield from pictures.split_picture(runs, which)
-        yield from pictures.participation_picture(runs, which)
+        yield from run_figures.split(runs, which)
+        yield from run_figures.participation(runs, which)
 
     def _curves(self, axes: Axes, groups: list[Group], *path: str) -> None:
         for group in groups:
