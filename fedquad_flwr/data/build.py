@@ -15,12 +15,13 @@ import numpy as np
 from fedquad_flwr.config.schema import DataConfig
 from fedquad_flwr.data.cache import DESCRIPTION
 from fedquad_flwr.data.copies import find_copies
+from fedquad_flwr.data.dataset import encoded
 from fedquad_flwr.data.decode import STORED
 from fedquad_flwr.data.limits import MAX_CLASSES, MAX_IMAGES, check_count
 from fedquad_flwr.data.listing import Listing
 from fedquad_flwr.data.pixel_file import PixelFile
 from fedquad_flwr.data.pixel_range import Range, agreed_range, own_range
-from fedquad_flwr.data.splits import assign_splits, numbered, rows_by_site
+from fedquad_flwr.data.splits import assign_splits, rows_by_site
 from fedquad_flwr.data.stream import Unreadable, choose_shape, decoded, with_progress
 from fedquad_flwr.errors import FedQuadError
 
@@ -54,12 +55,12 @@ def build(
             stored = _decode(listing, wanted, pixels, pixel_range, folder)
             if not stored["deep"].any():
                 pixel_range = ()
-            elif not pixel_range and (pixel_range := _measured(listing, stored)):
+            elif not pixel_range and (pixel_range := _measured_range(listing, stored)):
                 log.info("Decoding them again, now that their range of values is known")
                 _decode(listing, wanted, pixels, pixel_range, folder)
             copies = None if published else find_copies(pixels, stored)
             masks, groups, notes = assign_splits(listing, cfg.test_fraction, copies)
-        moments, pixel_digest = _deal(
+        moments, pixel_digest = _write_splits(
             pixels, {s: mask[wanted] for s, mask in masks.items()}, folder
         )
 
@@ -93,8 +94,9 @@ def _decode(
     return stored
 
 
-def _measured(listing: Listing, stored: np.ndarray) -> Range:
-    """Each site measures its own, as real ones must. Test images count only if no others do."""
+def _measured_range(listing: Listing, stored: np.ndarray) -> Range:
+    """The range of pixel values, agreed as real sites would: each measures its deep training
+    images, or without any its other deep ones."""
     training, ranges = np.array(listing.splits) == "train", []
     for rows in rows_by_site(listing).values():
         deep = rows[stored["deep"][rows]]
@@ -103,12 +105,12 @@ def _measured(listing: Listing, stored: np.ndarray) -> Range:
     return agreed_range(ranges)
 
 
-def _deal(
+def _write_splits(
     pixels: PixelFile, masks: dict[str, np.ndarray], folder: Path
 ) -> tuple[np.ndarray, bytes]:
-    """Move the other splits' images out to their own files, and close up the training images.
+    """Move test and val images to their own files, leaving only training images in `pixels`.
 
-    Returns the moments of those, and a digest of all that are kept.
+    Returns the training images' moments, and a digest of the images of all splits.
     """
     moments = np.zeros((3, pixels.shape[-1]), np.int64)
     digest, used = hashlib.sha256(), np.any(list(masks.values()), 0)
@@ -133,12 +135,12 @@ def _deal(
 def _save_columns(
     listing: Listing, masks: dict[str, np.ndarray], groups: np.ndarray | None, folder: Path
 ) -> tuple[Any, dict[str, Any]]:
-    """Returns an unfinished digest of them, and their part of the folder's description."""
+    """Save the labels, sites and groups. Returns their running hash and dataset.json entries."""
     used = np.any(list(masks.values()), 0)
     names, columns = {}, {}
     for column in ("labels", "sites"):
         if values := getattr(listing, column):
-            names[column], columns[column] = numbered(list(compress(values, used)))
+            names[column], columns[column] = encoded(list(compress(values, used)))
     if groups is not None:
         columns["groups"] = np.unique(groups[used], return_inverse=True)[1]
     digest = hashlib.sha256()

@@ -24,7 +24,7 @@ class Holder(NamedTuple):
     dataset: Dataset
     rows: np.ndarray  # its rows of dataset.train, held out or not
     val_rows: np.ndarray  # and of dataset.val
-    least: int  # the threshold
+    least: int  # the threshold: a class with fewer training images counts as small
 
     @classmethod
     def of_all(cls, dataset: Dataset, least: int) -> "Holder":
@@ -36,7 +36,7 @@ class Holder(NamedTuple):
         return self.releasable([*given, (self.dataset.train, self.rows[held_out[self.rows]])])
 
     def releasable(self, selection: Selection) -> Selection:
-        """Less the images of its small classes; and nothing, if fewer than the threshold remain."""
+        """The selection without small classes. It is empty if under `least` images would remain."""
         large = self._class_sizes(self.rows) >= self.least
         kept = [(images, rows[large[images.labels[rows]]]) for images, rows in selection]
         return kept if size_of(kept) >= self.least else []
@@ -45,7 +45,7 @@ class Holder(NamedTuple):
         """The rows to hold out for calibration: about `share` of each class that can spare it.
 
         A class can't if it would fall under the threshold, or if one image or group is more than
-        twice the share. Images too few to be released aren't held out in vain.
+        twice the share. Nothing is held out if the total would be too small to release.
         """
         train, rng = self.dataset.train, generator(seed, "calibration")
         groups = self.rows if train.groups is None else train.groups[self.rows]
@@ -71,7 +71,7 @@ def share_is_open(cfg: Config) -> bool:
 
 
 def choose_share(cfg: Config, sizes: np.ndarray, reserved: int, spare: int) -> float:
-    """A tenth, unless other images will do or the tenth would be too few.
+    """The share to hold out: a tenth, unless other images will do or it would be too few.
 
     `sizes` holds each client's images, `reserved` counts the validation images, and `spare`
     those that a tenth would be.

@@ -24,17 +24,18 @@ def find_copies(pixels: PixelFile, stored: np.ndarray) -> np.ndarray:
         hashes[rows] = [hash(image.tobytes()) for image in batch]
     _, first, which = np.unique(hashes, return_index=True, return_inverse=True)
     same = first[which]
-    # Lossless images of one size and depth that differ at all are different pictures.
+    # Lossless images of one size and depth that differ at all are different pictures. So those
+    # share a kind, each lossy image is its own kind, and only different kinds are compared.
     kinds = np.where(
         stored["lossy"], -1 - np.arange(len(same)), 2 * stored["area"] + stored["deep"]
     )
     if len(first) < 2 or (kinds == kinds[0]).all():
         return same
     ones, others = _saved_again(pixels, np.sort(first), kinds, stored["area"]).T
-    return joined(ones, others, len(same))[same]
+    return connected(ones, others, len(same))[same]
 
 
-def joined(ones: np.ndarray, others: np.ndarray, count: int) -> np.ndarray:
+def connected(ones: np.ndarray, others: np.ndarray, count: int) -> np.ndarray:
     """For each of `count` items, the lowest that a chain of the given pairs ties it to."""
     if (ones == others).all():
         return np.arange(count)
@@ -62,7 +63,7 @@ def _saved_again(
     if (some := possible.any(1)).any() and len(rows) > 2:
         usual, found = tree.query(sketches[some], [min(LOOK_ALIKE + 1, len(rows))], eps=2)
         look_alike[some] = found[:, 0]
-        possible[some] &= gaps[some] <= usual / 2  # a cheaper and laxer form of the last test
+        possible[some] &= gaps[some] <= usual / 2  # the NEARER test below, roughly, on sketches
 
     @lru_cache(2)
     def picture(i: int, side: int) -> tuple[np.ndarray, np.ndarray]:

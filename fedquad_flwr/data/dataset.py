@@ -75,6 +75,19 @@ def positions(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
     return np.fromiter((found[name] for name in names), np.int64, len(names))
 
 
+def encoded(names: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
+    """The distinct names, and each row's index into them."""
+    distinct = sorted_names(names)
+    return distinct, positions(names, distinct)
+
+
+def rows_by_value(values: np.ndarray, count: int) -> list[np.ndarray]:
+    """For each of 0 to count - 1, the sorted rows of `values` that hold it."""
+    order = np.argsort(values, kind="stable").astype(np.int64, copy=False)
+    edges = np.searchsorted(values[order], np.arange(count + 1)).tolist()
+    return [order[edges[value] : edges[value + 1]] for value in range(count)]
+
+
 def some(names: Sequence[str], most: int = 8) -> str:
     """The first few names, for a message."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""

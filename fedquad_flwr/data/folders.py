@@ -74,7 +74,7 @@ def _meanings(parent: Folder, rules: int) -> list[str | None]:
 
 
 def _has_splits(parent: Folder, rules: int) -> bool:
-    """A folder named train that holds only images is a class: CIFAR-100 has one."""
+    """Whether its folders are splits. A lone train/ of images is a class, as in CIFAR-100."""
     meanings = _meanings(parent, rules)
     nested = (split and each.folders for split, each in zip(meanings, parent.folders, strict=True))
     return any(nested) or (len(meanings) > 1 and all(meanings))
@@ -122,9 +122,9 @@ def _check_sites(root: Folder) -> None:
 
 
 def _check_classes(site: Folder, parts: list[Folder]) -> None:
-    """A split among the classes, or inside one, would be trained on."""
+    """Refuse a folder named like a split among or inside the classes: it would be trained on."""
     names = [{each.name.lower() for each in part.folders} for part in parts]
-    # These are classes too: a train, valid beside invalid, and what every split has.
+    # These can be real classes: "train", "valid" beside "invalid", and a name in every split.
     harmless = {"train"} | ({"valid"} if "invalid" in set.union(*names) else set())
     harmless |= set.intersection(*names) if len(parts) > 1 else set()
     for folder in (folder for part in parts for folder in part.folders):

@@ -9,7 +9,8 @@ def hold_out(
     """A mask of about `fraction` of each class, made of whole groups.
 
     A group counts toward the rarest class in it. A class of two groups or more ends up on both
-    sides, and a class of one stays. Only the order of labels and groups matters, not their values.
+    sides, and a class of one group is kept for training. Only the order of labels and groups
+    matters, not their values.
     """
     if fraction <= 0 or not len(labels):
         return np.zeros(len(labels), bool)

@@ -14,10 +14,9 @@ from fedquad_flwr.config.schema import DataConfig
 from fedquad_flwr.data import tiny_imagenet
 from fedquad_flwr.data.cache import cache_root, open_dataset
 from fedquad_flwr.data.dataset import Dataset
-from fedquad_flwr.data.download import ARCHIVES
 from fedquad_flwr.data.limits import check_shape
 from fedquad_flwr.data.pixel_range import check_range
-from fedquad_flwr.data.sources import Source, find_source
+from fedquad_flwr.data.sources import PUBLISHED, Source, find_source
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import write_atomically
 
@@ -54,7 +53,7 @@ def _cached(cfg: DataConfig, source: Source) -> Dataset:
 
     with suppress(LookupError):
         return _look_up(entry, source)
-    with suppress(LookupError):  # a site that is told the range which it has already
+    with suppress(LookupError):  # the server may name the range that this site measured itself
         own = _look_up(_entry(replace(cfg, range=None)), source)
         if own.range in ((), tuple(cfg.range or ())):
             return own
@@ -72,7 +71,7 @@ def _cached(cfg: DataConfig, source: Source) -> Dataset:
 
 
 def _entry(cfg: DataConfig) -> Path:
-    """An entry of the index ties some files, as they were then, to a folder of the cache."""
+    """The index file for these settings. It holds the source's stamp and its cache folder."""
     numbers = [float(each) for each in (cfg.test_fraction, *(cfg.range or ()))]
     settings = [VERSION, asdict(cfg) | {"cache": None, "test_fraction": None, "range": numbers}]
     name = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:32]
@@ -92,18 +91,15 @@ def _look_up(entry: Path, source: Source) -> Dataset:
     return dataset
 
 
-def _is_published(cfg: DataConfig) -> bool:
-    return cfg.name in ("digits", *ARCHIVES) or tiny_imagenet.is_original(Path(str(cfg.path)))
-
-
 def _add(entry: Path, source: Source, cfg: DataConfig) -> None:
     from fedquad_flwr.data.build import build  # loads Pillow, which a cached start doesn't need
 
+    published = cfg.name in PUBLISHED or tiny_imagenet.is_original(Path(str(cfg.path)))
     partial = entry.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
     partial.mkdir(0o700)
     try:
-        digest, notes = build(source.read(), cfg, partial, _is_published(cfg))
+        digest, notes = build(source.read(), cfg, partial, published)
         folder = entry.parents[1] / digest
         with FileLock(entry.with_name("publish.lock")):  # another path may hold the same images
             try:

@@ -2,7 +2,8 @@
 
 Small images are decoded mostly under the GIL, so threads aren't enough. multiprocessing won't do
 either: a fork copies the locks that torch and gRPC hold, and a spawn runs the user's script again.
-These workers are plain interpreters on a pipe, and end when it closes, even after kill -9.
+joblib starts more slowly, decodes without waiting for the reader, and leaves its workers running
+after kill -9. These workers are plain interpreters on a pipe, and end when it closes.
 """
 
 import contextlib
@@ -59,7 +60,7 @@ def parallel_map(
 
 
 def serve() -> None:
-    """A worker's life."""
+    """A worker's main loop: run each pickled task from stdin, and reply on stdout."""
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:

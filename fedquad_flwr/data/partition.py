@@ -16,7 +16,7 @@ from fedquad_flwr.data.calibration_images import (
     share_is_open,
     size_of,
 )
-from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.data.dataset import Dataset, rows_by_value
 from fedquad_flwr.data.holdout import hold_out
 from fedquad_flwr.data.partition_file import HELD_OUT, load_split
 from fedquad_flwr.errors import FedQuadError
@@ -40,7 +40,7 @@ class Split:
     @cached_property
     def clients(self) -> list[np.ndarray]:
         """Each client's sorted indices into dataset.train."""
-        return rules.positions(self.owners, self.client_count)
+        return rows_by_value(self.owners, self.client_count)
 
     @cached_property
     def validation(self) -> np.ndarray:
@@ -69,7 +69,7 @@ class Split:
         if not self.by_site:
             return [Holder.of_all(dataset, least)]
         sites = (dataset.train.sites, dataset.val.sites if dataset.val else np.empty(0))
-        train, val = (rules.positions(np.asarray(each), self.client_count) for each in sites)
+        train, val = (rows_by_value(np.asarray(each), self.client_count) for each in sites)
         least = max(least, SITE_MIN_CLASS_COUNT)
         return [Holder(dataset, *rows, least) for rows in zip(train, val, strict=True)]
 
@@ -104,11 +104,11 @@ def _shared_out(cfg: Config, dataset: Dataset) -> Split:
     _check_clients(clients, dataset)
     kept = ~_held_out(cfg, dataset)
     owners = np.full(len(kept), HELD_OUT, np.int64)
-    owners[kept] = _deal(cfg, dataset.train.labels[kept], clients)
+    owners[kept] = _owners(cfg, dataset.train.labels[kept], clients)
     return Split(owners, clients, dataset)
 
 
-def _deal(cfg: Config, labels: np.ndarray, clients: int) -> np.ndarray:
+def _owners(cfg: Config, labels: np.ndarray, clients: int) -> np.ndarray:
     partition, rng = cfg.partition, generator(cfg.seed, "partition")
     if not partition.alpha >= 1e-100:
         raise FedQuadError(f"partition.alpha must be above 0 (inf is IID), not {partition.alpha}")
@@ -164,7 +164,7 @@ def _held_out(cfg: Config, dataset: Dataset) -> np.ndarray:
     if not fraction:
         return mask
     sites = np.zeros(len(train), np.int64) if train.sites is None else train.sites
-    for index in rules.positions(sites, len(dataset.sites) or 1):
+    for index in rows_by_value(sites, len(dataset.sites) or 1):
         if len(index):
             groups = None if train.groups is None else train.groups[index]
             rng = generator(cfg.seed, "validation")  # the same at a real site

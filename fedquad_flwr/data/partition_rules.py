@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from fedquad_flwr.data.dataset import rows_by_value
 from fedquad_flwr.errors import FedQuadError
 
 
@@ -45,21 +46,14 @@ def few_classes(labels: np.ndarray, clients: int, each: int, rng: Generator) -> 
             f"{clients} clients: choose from {least} to {len(classes)}"
         )
     owners = np.empty(len(labels), np.int64)
-    seats = positions(_deal_classes(len(classes), clients, each, rng), len(classes))
+    seats = rows_by_value(_deal_classes(len(classes), clients, each, rng), len(classes))
     for members, seat in zip(classes, seats, strict=True):
         owners[members] = (seat // each)[iid(len(members), len(seat), rng)]
     return owners
 
 
-def positions(values: np.ndarray, count: int) -> list[np.ndarray]:
-    """For each of 0 to count - 1, the sorted positions at which it stands in `values`."""
-    order = np.argsort(values, kind="stable").astype(np.int64, copy=False)
-    edges = np.searchsorted(values[order], np.arange(count + 1)).tolist()
-    return [order[edges[value] : edges[value + 1]] for value in range(count)]
-
-
 def _by_class(labels: np.ndarray) -> list[np.ndarray]:
-    return [members for members in positions(labels, int(labels.max()) + 1) if len(members)]
+    return [members for members in rows_by_value(labels, int(labels.max()) + 1) if len(members)]
 
 
 def _deal_classes(classes: int, clients: int, each: int, rng: Generator) -> np.ndarray:

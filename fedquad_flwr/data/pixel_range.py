@@ -17,7 +17,7 @@ Extent = tuple[float, float]  # NaN for an image without a value
 USUAL_WHITES = (1, 255, 65535)
 # What sensors and GIS programs write where they have no measurement.
 NO_DATA = (-(2**31), -99999, -32768, -32767, -9999, -999, 9999, 32767, 65535, 2**31 - 1, 2**32 - 1)
-HUGE = 1e19  # from here on every value means that
+HUGE = 1e19  # any value this large also means that
 MEASURED_PIXELS = 2**16  # of one image
 WIDE = 64  # on a range that reaches this far, an image of fractions would be black
 

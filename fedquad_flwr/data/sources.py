@@ -17,12 +17,13 @@ from fedquad_flwr.data.cifar import list_cifar
 from fedquad_flwr.data.download import ARCHIVES, download
 from fedquad_flwr.data.listing import Listing
 from fedquad_flwr.data.npz import list_npz
-from fedquad_flwr.data.tables.columns import Wanted
+from fedquad_flwr.data.tables.columns import ManifestSettings
 from fedquad_flwr.data.tables.in_folder import list_folder
 from fedquad_flwr.data.tables.manifest import list_manifest
 from fedquad_flwr.data.walk import SUFFIXES
 from fedquad_flwr.errors import FedQuadError
 
+PUBLISHED = ("digits", *ARCHIVES)
 KINDS = "class folders, a manifest, a folder that holds one, or an .npz"
 
 
@@ -39,7 +40,7 @@ def check_path(cfg: DataConfig) -> None:
         raise FedQuadError(f"{cfg.path} does not exist")
     if cfg.images and not Path(cfg.images).expanduser().is_dir():
         raise FedQuadError(f"data.images={cfg.images} is not a folder")
-    if not cfg.path and cfg.name not in ("digits", *ARCHIVES):
+    if not cfg.path and cfg.name not in PUBLISHED:
         raise FedQuadError(f"data={cfg.name} needs data.path: {KINDS}")
 
 
@@ -49,29 +50,29 @@ def find_source(cfg: DataConfig) -> Source:
         return Source("digits", _list_digits)
     if cfg.name in ARCHIVES:
         return _official_source(cfg)
-    return _files_source(Path(str(cfg.path)), cfg.channels, Wanted.by(cfg))
+    return _files_source(Path(str(cfg.path)), cfg.channels, ManifestSettings.of(cfg))
 
 
 def own_source(path: Path, channels: int | None, columns: ColumnsConfig | None = None) -> Source:
     """Labelled images to score a model on. `columns` are its run's, which a manifest may lack."""
     named = replace(columns or ColumnsConfig(), group="none")
-    return _files_source(path, channels, Wanted(named, insist=False))
+    return _files_source(path, channels, ManifestSettings(named, strict=False))
 
 
-def _files_source(path: Path, channels: int | None, wanted: Wanted) -> Source:
+def _files_source(path: Path, channels: int | None, settings: ManifestSettings) -> Source:
     if not path.exists():
         raise FedQuadError(f"{path} does not exist")
     if tiny_imagenet.is_original(path):
         return _listed(tiny_imagenet.list_unpacked(path))
     if path.is_dir():
-        return _listed(list_folder(str(path), wanted))
+        return _listed(list_folder(str(path), settings))
     if path.suffix.lower() == ".npz":
-        if wanted.for_tables():
+        if settings.need_manifest():
             raise FedQuadError(f"data.columns and data.images are for manifests, not {path}")
-        return Source(_stamp([str(path)]), partial(list_npz, path, channels, wanted.rules))
+        return Source(_stamp([str(path)]), partial(list_npz, path, channels, settings.rules))
     if path.name.lower().endswith(SUFFIXES) or not path.is_file():
         raise FedQuadError(f"{path} is not {KINDS}")
-    return _listed(list_manifest(path, wanted))
+    return _listed(list_manifest(path, settings))
 
 
 def _official_source(cfg: DataConfig) -> Source:
@@ -87,7 +88,7 @@ def _official_source(cfg: DataConfig) -> Source:
         return Source(_stamp([str(path)]), partial(read, path))
     if not tiny and any((path / name).is_file() for name in ("batches.meta", "meta")):
         return Source(_stamp(sorted(map(str, path.iterdir()))), partial(read, path))
-    return _files_source(path, cfg.channels, Wanted.by(cfg))
+    return _files_source(path, cfg.channels, ManifestSettings.of(cfg))
 
 
 def _listed(listing: Listing) -> Source:

@@ -15,11 +15,12 @@ WORDS = {
     UNLABELLED: "unlabelled unlabeled unlabel nolabel nolabels notlabelled notlabeled tolabel"
     " unannotated unsorted unclassified pred predict prediction predictions inference",
 }
+# Words that may stand before or after one of those, as in "training images".
 FILLER = (
     "(?:s?(?:set|data|daten|satz)|sets|dataset|subset|split|fold|part|images?|imgs?|pics|pictures"
     "|photos|samples|files|folder|dir|input|list|labels|public|private|final|external|internal|集)*"
 )
-LONGEST = 40  # letters
+LONGEST = 40  # letters; a longer name is no split's
 # The only names that runs stored with data.rules=1 know.
 FIRST_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 FIRST_NAMES |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedquad_flwr.data.copies import joined
-from fedquad_flwr.data.dataset import positions, some, sorted_names
+from fedquad_flwr.data.copies import connected
+from fedquad_flwr.data.dataset import encoded, rows_by_value, some
 from fedquad_flwr.data.holdout import hold_out
 from fedquad_flwr.data.listing import Listing
 from fedquad_flwr.seeds import generator
@@ -11,17 +11,10 @@ from fedquad_flwr.seeds import generator
 PLACEHOLDER = 8  # a picture in more groups than this, such as a blank slice, doesn't tie them
 
 
-def numbered(names: list[str]) -> tuple[tuple[str, ...], np.ndarray]:
-    """The distinct names, and each row's index into them."""
-    distinct = sorted_names(names)
-    return distinct, positions(names, distinct)
-
-
 def rows_by_site(listing: Listing) -> dict[str, np.ndarray]:
     """In the order of the sites' names. Data without sites has one, named ""."""
-    names, sites = numbered(listing.sites or [""] * len(listing.labels))
-    rows = np.split(sites.argsort(kind="stable"), np.bincount(sites).cumsum()[:-1])
-    return dict(zip(names, rows, strict=True))
+    names, sites = encoded(listing.sites or [""] * len(listing.labels))
+    return dict(zip(names, rows_by_value(sites, len(names)), strict=True))
 
 
 def assign_splits(
@@ -35,15 +28,16 @@ def assign_splits(
     """
     splits = np.array(listing.splits)
     train, val, test = splits == "train", splits == "val", splits == "test"
-    classes, labels = numbered(listing.labels)
-    given = groups = numbered(listing.groups)[1] if listing.groups else None
+    classes, labels = encoded(listing.labels)
+    given = groups = encoded(listing.groups)[1] if listing.groups else None
     repeats = 0 if copies is None else np.count_nonzero(copies != np.arange(len(copies)))
     if copies is not None and repeats:
-        groups = copies if given is None else _tied(given, copies)
+        groups = copies if given is None else _merged_groups(given, copies)
         groups = np.unique(groups, return_inverse=True)[1]
     by_site, sites = rows_by_site(listing), np.zeros(len(splits), np.int64)
     names = list(by_site)
 
+    # The rows of sites without a test split: we draw one, or their val split serves as one.
     drawn, by_val = np.zeros(len(splits), bool), np.zeros(len(splits), bool)
     for site, (name, rows) in enumerate(by_site.items()):
         sites[rows] = site
@@ -98,8 +92,8 @@ def assign_splits(
     return {"train": train, "test": test} | ({"val": val} if val.any() else {}), groups, notes
 
 
-def _tied(groups: np.ndarray, copies: np.ndarray) -> np.ndarray:
+def _merged_groups(groups: np.ndarray, copies: np.ndarray) -> np.ndarray:
     """The groups, with those that share a picture made one."""
     picture, group = np.unique(np.stack([copies, groups]), axis=1)
     ties = np.bincount(picture)[picture] <= PLACEHOLDER
-    return joined(groups[picture[ties]], group[ties], groups.max() + 1)[groups]
+    return connected(groups[picture[ties]], group[ties], groups.max() + 1)[groups]

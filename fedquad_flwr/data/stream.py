@@ -30,7 +30,7 @@ MOST_NAMED = 10  # unreadable images, in an error
 MOST_UNREADABLE = 1000  # so many mean a wrong folder or format, and reading on is a waste
 
 
-class Batch(NamedTuple):
+class DecodedBatch(NamedTuple):
     rows: np.ndarray  # positions among the pictures given
     names: list[str]
     pixels: np.ndarray
@@ -56,10 +56,10 @@ def decoded(
     channels: int,
     pixel_range: Range | None = (),
     give_up: bool = False,
-) -> Iterator[Batch]:
-    """The pictures that can be read, and after the last one error about those that can't.
+) -> Iterator[DecodedBatch]:
+    """Yield the pictures that can be read, then raise one error that names those that can't.
 
-    It comes early if very many fail and none works, or with `give_up` even if some do.
+    Reading stops early if the first MOST_UNREADABLE all fail, or with `give_up` once so many have.
     """
     count = max(1, min(BATCH_IMAGES, BATCH_BYTES // (size * size * channels)))
     work = partial(decode_all, size=size, channels=channels, pixel_range=pixel_range)
@@ -69,7 +69,7 @@ def decoded(
         unreadable += [(names[i], cause) for i, cause in faults.items()]
         if good := [i for i in range(len(batch)) if i not in faults]:
             kept = pixels[good] if faults else pixels
-            yield Batch(start + np.array(good), [names[i] for i in good], kept, stored[good])
+            yield DecodedBatch(start + np.array(good), [names[i] for i in good], kept, stored[good])
         start += len(batch)
         if len(unreadable) >= MOST_UNREADABLE and (give_up or len(unreadable) == start):
             raise _unreadable(unreadable, f"the first {start:,}")
@@ -93,7 +93,9 @@ def choose_shape(
     return size or min(side, AUTOMATIC_SIZE), channels or depth
 
 
-def with_progress(batches: Iterable[Batch], total: int | None, doing: str) -> Iterator[Batch]:
+def with_progress(
+    batches: Iterable[DecodedBatch], total: int | None, doing: str
+) -> Iterator[DecodedBatch]:
     """A bar in a terminal, and elsewhere a line in the log now and then."""
     terminal = sys.stderr.isatty()
     start = shown = time.monotonic()

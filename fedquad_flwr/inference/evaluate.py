@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.config.schema import ColumnsConfig, Config
-from fedquad_flwr.data.dataset import positions
+from fedquad_flwr.data.dataset import encoded, positions
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.partition import split_clients
 from fedquad_flwr.data.sources import own_source
-from fedquad_flwr.data.splits import numbered
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.classifiers import headless_labels
 from fedquad_flwr.evaluation.embed import embed
@@ -102,6 +101,6 @@ def _new_test_set(model: Model, path: Path, columns: ColumnsConfig) -> _Tested:
         log.info("%s", note)
     log.info("Scoring all the images" if split == "train" else f"Scoring the {split} split")
     labels = positions(list(compress(listing.labels, chosen)), model.classes)
-    site_names, sites = numbered(list(compress(listing.sites or [], chosen)))
+    site_names, sites = encoded(list(compress(listing.sites or [], chosen)))
     embeddings = torch.cat([z for _, z in model.embedded(compress(listing.pictures(), chosen))])
     return _Tested(embeddings, torch.tensor(labels), site_names, sites)

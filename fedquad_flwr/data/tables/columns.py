@@ -34,23 +34,23 @@ MOST_SPLITS = 1000  # distinct cells, as in train_0, train_1...
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ManifestSettings:
     """How the user asks for manifests to be read."""
 
     named: ColumnsConfig = field(default_factory=ColumnsConfig)
     images: str | None = None
     rules: int = 2
-    insist: bool = True  # a named column that a table lacks is a mistake
+    strict: bool = True  # a named column that a table lacks is a mistake
 
     @classmethod
-    def by(cls, cfg: DataConfig) -> "Wanted":
+    def of(cls, cfg: DataConfig) -> "ManifestSettings":
         images = cfg.images and str(Path(cfg.images).expanduser().resolve())
         return cls(cfg.columns, images, cfg.rules)
 
-    def for_tables(self) -> bool:
+    def need_manifest(self) -> bool:
         """Whether a setting is given that only a manifest can use."""
         names = {str(name).lower() for name in vars(self.named).values() if name is not None}
-        return self.insist and bool(self.images or names - {"none"})
+        return self.strict and bool(self.images or names - {"none"})
 
     def headings(self, role: str) -> set[str]:
         name = getattr(self.named, role)
@@ -61,21 +61,22 @@ class Wanted:
 class Columns:
     """Gives each role its column, and keeps track of those that are left."""
 
-    def __init__(self, table: Table, wanted: Wanted) -> None:
-        self.table, self.wanted = table, wanted
+    def __init__(self, table: Table, settings: ManifestSettings) -> None:
+        self.table, self.settings = table, settings
         self.notes: list[str] = []
         self.named = {role: self._named(role) for role in USUAL}  # [] says that there is none
-        self.free = [i for i in range(len(table.header)) if i not in _all(self.named)]
+        taken = {i for places in self.named.values() for i in places or ()}
+        self.free = [i for i in range(len(table.header)) if i not in taken]
 
     def _named(self, role: str) -> list[int] | None:
-        if (name := getattr(self.wanted.named, role)) is None:
+        if (name := getattr(self.settings.named, role)) is None:
             return None
         header, name = self.table.header, canonical(str(name))
         if name.lower() == "none":
             return []
         found = [i for i, cell in enumerate(header) if canonical(cell) == name]
         found = found or [i for i, cell in enumerate(header) if key(canonical(cell)) == key(name)]
-        if len(found) != 1 and self.wanted.insist:
+        if len(found) != 1 and self.settings.strict:
             message = f"data.columns.{role}={name!r} must be one of the columns {some(header, 30)}"
             if role in ("path", "label"):  # a table of test images may have no labels
                 raise NoManifest(message, lists_images=True)
@@ -159,7 +160,7 @@ class Columns:
 
     def _from_one_hot(self, places: list[int]) -> list[str]:
         header = self.table.header
-        if not self._one_hot(places, places[0]):  # else `train` is one of the classes
+        if not self._one_hot(places, places[0]):  # a flag like is_train may be among them
             places = [i for i in places if not _flagged_split(header[i])] or places
         rows = self._set_in(places)
         for line, row in zip(self.table.lines, rows, strict=True):
@@ -176,7 +177,7 @@ class Columns:
     def splits(self) -> list[str] | None:
         """Each row's split. A column of train and test is the split, whatever its heading."""
         found, header, columns = self.usual("split"), self.table.header, self.table.columns
-        if not found and self.named["split"] is None and self.wanted.rules > 1:
+        if not found and self.named["split"] is None and self.settings.rules > 1:
             found = [i for i in self.free if self._speaks_of_splits(i)]
         for i in found:
             columns[i] = self._as_splits(header[i], columns[i])
@@ -194,7 +195,8 @@ class Columns:
             return bool(said) or coded
         if len(said) > 1 or (said == {"train"} and len(cells) == 1):
             return True
-        # One split beside a few other words is in doubt, unless it is a vehicle or a verdict.
+        # One split's name among a few values makes it the split, so that `_as_splits` asks about
+        # the others. But "train" may be a vehicle, and "valid" the opposite of "invalid".
         ordinary = {"train", "invalid"} & set(map(str.lower, cells)) and "" not in cells
         return bool(said) and 1 < len(cells) <= 3 and not ordinary
 
@@ -222,10 +224,6 @@ class Columns:
             f"none of the columns {some(self.table.header, 30)} is known to hold the {role}: name"
             f" it with data.columns.{role}"
         )
-
-
-def _all(named: dict[str, list[int] | None]) -> set[int]:
-    return {i for places in named.values() for i in places or ()}
 
 
 def _flagged_split(heading: str) -> str | None:

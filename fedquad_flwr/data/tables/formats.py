@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fedquad_flwr.data import walk
 from fedquad_flwr.data.tables import exchange
-from fedquad_flwr.data.tables.text import decode
+from fedquad_flwr.data.tables.text import decode_text
 from fedquad_flwr.errors import FedQuadError
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".xltx", ".xltm", ".xlt", ".ots")
@@ -25,7 +25,7 @@ MAX_BYTES = 2**30
 PATH_FIRST = re.compile(rf"(?i)(.*?(?:{'|'.join(map(re.escape, walk.SUFFIXES))}))(?:\s+(.*))?")
 
 Row = tuple[int, list[str]]  # the line and its cells
-Rows = Callable[[], Iterator[Row]]  # read anew at each call, without the empty rows
+Reading = Callable[[], Iterator[Row]]  # one way to cut a file into cells; it skips empty rows
 
 
 class NoManifest(FedQuadError):
@@ -38,7 +38,7 @@ class NoManifest(FedQuadError):
 
 class Sheet(NamedTuple):
     name: str  # empty unless the file has several sheets
-    readings: list[Rows]  # text can be cut into cells in several ways: the likeliest is first
+    readings: list[Reading]  # text can be cut into cells in several ways: the likeliest is first
     notes: list[str]
 
 
@@ -60,11 +60,11 @@ def read_sheets(path: Path, names_on_disk: Callable[[], str]) -> list[Sheet]:
     elif b"\0" in content[:1024] and json.detect_encoding(content) == "utf-8":
         raise NoManifest("it is neither text nor a workbook: save it as .xlsx or CSV")
     else:
-        text, notes = decode(content, names_on_disk)
+        text, notes = decode_text(content, names_on_disk)
         if re.match(r'\s*(\[\s*)?{\s*"', text):
             return [Sheet("", [partial(_records, text)], notes)]
         if not (grids := exchange.read(text)):
-            readings: list[Rows] = [partial(_delimited, text, each) for each in DELIMITERS]
+            readings: list[Reading] = [partial(_delimited, text, each) for each in DELIMITERS]
             return [Sheet("", [*readings, partial(_spaced, text)], notes)]
     return [
         Sheet(name if len(grids) > 1 else "", [partial(_numbered, grid)], [])
@@ -136,7 +136,7 @@ def _lines(text: str) -> Iterator[str]:
 def _spaced(text: str) -> Iterator[Row]:
     """`path label` lists, and columns that are lined up with spaces.
 
-    One space parts cells if that gives the lines one width. Otherwise it is part of a label.
+    A single space separates cells only if every line then has the same number of them.
     """
     first = filter(None, map(str.strip, islice(_lines(text), 1000)))
     widths = {len(_cut(line, r"\s+")) for line in first}

@@ -9,6 +9,7 @@ from fedquad_flwr.data.split_names import words
 from fedquad_flwr.data.tables.columns import USUAL, Columns
 from fedquad_flwr.errors import FedQuadError
 
+# Patterns of headings: a person or a thing, perhaps followed by a NUMBER, as in patient_id.
 PEOPLE = (
     "patient(?:en)?|pa[cz]iente|subject|participant|person|individual|donor|proband|volunteer|mrn"
     "|^(?:pid|pat|pt|subj|患者)"
@@ -29,7 +30,7 @@ CHANCE = 0.01  # that repeated values would all keep to one label by accident
 
 def find_groups(columns: Columns, labels: list[str], drawn: bool) -> list[str] | None:
     """The group's cells. Where the test split is `drawn` by us, a doubt stops the run."""
-    if columns.named["group"] is not None or columns.wanted.rules == 1:
+    if columns.named["group"] is not None or columns.settings.rules == 1:
         return columns.take("group", columns.usual("group"))
     header, cells = columns.table.header, columns.table.columns
     people = [i for i in columns.free if _names(header[i], PEOPLE, bare=True)]
@@ -84,7 +85,7 @@ def _divides(cells: list[str], labels: list[str]) -> bool:
 
 
 def _like_ids(heading: str, cells: list[str], labels: list[str]) -> bool:
-    """By its heading, by values like P017, or by values that each go with one label."""
+    """Whether a column may hold ids: by its heading, values like P017, or one label a value."""
     if not (_repeats(cells) and _divides(cells, labels)):
         return False
     known = _known(cells)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from fedquad_flwr.data.limits import MAX_IMAGES, check_count
-from fedquad_flwr.data.tables.formats import NoManifest, Row, Rows, Sheet
+from fedquad_flwr.data.tables.formats import NoManifest, Reading, Row, Sheet
 from fedquad_flwr.data.tables.locate import Finder, has_suffix
 from fedquad_flwr.errors import FedQuadError
 
@@ -28,7 +28,7 @@ def key(heading: str) -> str:
 
 def read_table(sheet: Sheet, paths: set[str], labels: set[str], finder: Finder) -> Table:
     """`paths` and `labels` are the keys of the headings that those two columns may have."""
-    heads: list[tuple[Rows, list[Row]]] = []
+    heads: list[tuple[Reading, list[Row]]] = []
     for rows in sheet.readings:
         head: list[Row] = []
         try:
@@ -81,7 +81,7 @@ def _width(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _from_first_image(rows: Rows, head: list[Row], at: int, place: int) -> Table:
+def _from_first_image(rows: Reading, head: list[Row], at: int, place: int) -> Table:
     """The row above the first image is the header, unless it is a title or a missing image."""
     while at:
         above = head[at - 1][1]
@@ -94,7 +94,7 @@ def _from_first_image(rows: Rows, head: list[Row], at: int, place: int) -> Table
     return _filled(rows, at, None)
 
 
-def _filled(rows: Rows, start: int, header: list[str] | None) -> Table:
+def _filled(rows: Reading, start: int, header: list[str] | None) -> Table:
     table = Table(header or [], [], [], header is not None)
     kept: list[str] = []  # row after row
     width = 0

@@ -10,7 +10,7 @@ from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.folders import list_folders
 from fedquad_flwr.data.listing import Listing
 from fedquad_flwr.data.split_names import split_in, words
-from fedquad_flwr.data.tables.columns import Wanted
+from fedquad_flwr.data.tables.columns import ManifestSettings
 from fedquad_flwr.data.tables.formats import NoManifest, is_table
 from fedquad_flwr.data.tables.locate import Finder
 from fedquad_flwr.data.tables.manifest import join, read_parts
@@ -31,24 +31,24 @@ class Candidate(NamedTuple):
     finder: Finder
 
 
-def list_folder(path: str, wanted: Wanted) -> Listing:
+def list_folder(path: str, settings: ManifestSettings) -> Listing:
     root = read_tree(path)
-    tables = _tables(root, None, wanted) if wanted.rules > 1 else []
-    if wanted.for_tables():
-        if by_tables := _list_tables(tables, wanted):
+    tables = _tables(root, None, settings) if settings.rules > 1 else []
+    if settings.need_manifest():
+        if by_tables := _list_tables(tables, settings):
             return by_tables
         raise FedQuadError(f"{path} holds no manifest, which data.columns and data.images are for")
     try:
-        by_folders = list_folders(root, wanted.rules)
+        by_folders = list_folders(root, settings.rules)
     except FedQuadError:
-        if by_tables := _list_tables(tables, wanted):
+        if by_tables := _list_tables(tables, settings):
             return by_tables
         raise
     classes = set(by_folders.labels)
     if len(classes) == 1 or all(any(map(STORAGE.fullmatch, words(name))) for name in classes):
-        return _list_tables(tables, wanted) or by_folders
+        return _list_tables(tables, settings) or by_folders
     try:
-        by_tables = _list_tables(tables, wanted)
+        by_tables = _list_tables(tables, settings)
     except FedQuadError as error:  # class folders need no table
         by_folders.notes.append(f"The classes are the folders. Passed over: {error}")
         return by_folders
@@ -57,11 +57,11 @@ def list_folder(path: str, wanted: Wanted) -> Listing:
     return _better(by_folders, by_tables, [table.path for table in tables])
 
 
-def _tables(folder: Folder, split: str | None, wanted: Wanted) -> list[Candidate]:
+def _tables(folder: Folder, split: str | None, settings: ManifestSettings) -> list[Candidate]:
     """The files that could be tables: in `folder`, in its labels' folder and in its splits'."""
     if not folder.strays:
         return []
-    finder, found = Finder(wanted.images or folder.path), []
+    finder, found = Finder(settings.images or folder.path), []
     for name in ("", *filter(LABEL_FOLDER.fullmatch, folder.empty)):
         files = scan(str(Path(folder.path, name)))[2]
         kinds = Counter(file.rpartition(".")[2] for file in files)
@@ -70,17 +70,17 @@ def _tables(folder: Folder, split: str | None, wanted: Wanted) -> list[Candidate
                 found.append(Candidate(path, split, finder))
     for inner in folder.folders:
         if split_in(inner.name) or len(folder.folders) == 1:
-            found += _tables(inner, split_in(inner.name) or split, wanted)
+            found += _tables(inner, split_in(inner.name) or split, settings)
     return found
 
 
-def _list_tables(tables: list[Candidate], wanted: Wanted) -> Listing | None:
+def _list_tables(tables: list[Candidate], settings: ManifestSettings) -> Listing | None:
     """None if no file lists images."""
     parts: list[Part] = []
     refusals = []
     for path, split, finder in tables:
         try:
-            for part in read_parts(path, wanted, finder):
+            for part in read_parts(path, settings, finder):
                 parts.append(replace(part, split=part.split or split))
         except NoManifest as error:
             refusals += [error] if error.lists_images else []

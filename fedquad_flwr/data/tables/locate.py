@@ -99,7 +99,7 @@ class Finder:
         shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
         for skip in range(len(shared) + 1):
             if found := [path for parts in tried for path in self._ending(parts[skip:])]:
-                # train/cat/1.png is not test/cat/1.png.
+                # A split's folder can't be dropped: train/cat/1.png is not test/cat/1.png.
                 splits = {split_in(part) for part in _parts(found[0].removeprefix(self.root))[:-1]}
                 dropped = split_in(shared[skip - 1]) if skip else None
                 return 0 if dropped and splits - {None} and dropped not in splits else skip

@@ -8,7 +8,7 @@ from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.labels import check_labels, check_not_splits, check_spelling
 from fedquad_flwr.data.listing import Listing
 from fedquad_flwr.data.split_names import UNLABELLED, split_in, split_of
-from fedquad_flwr.data.tables.columns import Columns, Wanted
+from fedquad_flwr.data.tables.columns import Columns, ManifestSettings
 from fedquad_flwr.data.tables.formats import NoManifest, Sheet, read_sheets
 from fedquad_flwr.data.tables.header import read_table
 from fedquad_flwr.data.tables.locate import Finder
@@ -16,28 +16,30 @@ from fedquad_flwr.data.tables.rows import Part, Rows, read_paths, read_rows
 from fedquad_flwr.errors import FedQuadError
 
 
-def list_manifest(path: Path, wanted: Wanted) -> Listing:
+def list_manifest(path: Path, settings: ManifestSettings) -> Listing:
     """Relative paths start at the manifest's folder, and the rows keep their order."""
-    return join(read_parts(path, wanted, Finder(wanted.images or str(path.parent))))
+    return join(read_parts(path, settings, Finder(settings.images or str(path.parent))))
 
 
 def listed_paths(path: Path) -> list[str]:
     """The images that a table lists. It needs no labels, and no header."""
     finder, paths = Finder(str(path.parent)), []
-    for part in read_parts(path, Wanted(), finder, labelled=False):
+    for part in read_parts(path, ManifestSettings(), finder, labelled=False):
         with _blamed(part.name):
             paths += read_paths(part)
     return paths
 
 
-def read_parts(path: Path, wanted: Wanted, finder: Finder, labelled: bool = True) -> list[Part]:
+def read_parts(
+    path: Path, settings: ManifestSettings, finder: Finder, labelled: bool = True
+) -> list[Part]:
     """The sheets that list images. A workbook's other sheets are passed over."""
     with _blamed(str(path)):
         sheets = read_sheets(path, finder.names)
     parts, refusals = [], []
     for sheet in sheets:
         try:
-            parts.append(_part(path, sheet, wanted, finder, labelled))
+            parts.append(_part(path, sheet, settings, finder, labelled))
         except NoManifest as error:
             refusals.append(error)
     if not parts:  # the sheet that came nearest to being a manifest tells the most
@@ -47,11 +49,13 @@ def read_parts(path: Path, wanted: Wanted, finder: Finder, labelled: bool = True
     return parts
 
 
-def _part(path: Path, sheet: Sheet, wanted: Wanted, finder: Finder, labelled: bool) -> Part:
+def _part(
+    path: Path, sheet: Sheet, settings: ManifestSettings, finder: Finder, labelled: bool
+) -> Part:
     name = f"{path}, sheet {sheet.name!r}" if sheet.name else str(path)
     with _blamed(name):
-        table = read_table(sheet, wanted.headings("path"), wanted.headings("label"), finder)
-        columns = Columns(table, wanted)
+        table = read_table(sheet, settings.headings("path"), settings.headings("label"), finder)
+        columns = Columns(table, settings)
         columns.notes += sheet.notes
         paths = columns.paths(finder)
         labels = columns.labels() if labelled else []
@@ -88,7 +92,7 @@ def join(parts: list[Part]) -> Listing:
         for role, values in found.items():
             cells.setdefault(role, []).extend(values)
         notes += [note for note in part.columns.notes if note not in notes]
-    if parts[0].columns.wanted.rules > 1:
+    if parts[0].columns.settings.rules > 1:
         with _blamed(parts[0].name):
             for role in sorted(cells.keys() & {"label", "site", "group"}):
                 check_spelling(role, cells[role])

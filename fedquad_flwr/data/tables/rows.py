@@ -47,7 +47,7 @@ def read_paths(part: Part) -> list[str]:
 
 def read_rows(part: Part, alone: bool) -> Rows:
     """A table that isn't `alone` holds the split that it is named for."""
-    columns, rules = part.columns, part.columns.wanted.rules
+    columns, rules = part.columns, part.columns.settings.rules
     sites, given = columns.take("site", columns.usual("site")), columns.splits()
     splits = given or ["train" if alone else str(part.split)] * len(part.paths)
     groups = find_groups(columns, part.labels, drawn=alone and not {"val", "test"} & set(splits))

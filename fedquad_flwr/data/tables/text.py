@@ -16,7 +16,7 @@ CODE_PAGES = (*WESTERN, *WINDOWS, "cp437", "cp852", "cp866", "mac-latin2", "mac-
 MOST_WORDS = 2000
 
 
-def decode(content: bytes, names_on_disk: Callable[[], str]) -> tuple[str, list[str]]:
+def decode_text(content: bytes, names_on_disk: Callable[[], str]) -> tuple[str, list[str]]:
     """The text, and a note if its encoding had to be inferred."""
     unicode = json.detect_encoding(content)  # UTF-8, 16 or 32, with any byte-order mark
     try:
