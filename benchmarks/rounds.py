@@ -18,7 +18,7 @@ from benchmarks.measure import cifar10, peak_flops, print_table, save, train, wa
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.load import load_dataset
-from fedquad_flwr.data.partition import split_clients
+from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.federation.selection import select
 from fedquad_flwr.hardware import cores
 

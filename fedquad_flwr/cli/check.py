@@ -14,9 +14,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="such as data.size=96")
     args = parser.parse_args(argv)
     from fedquad_flwr.config.compose import compose
-    from fedquad_flwr.data.calibration_images import SITE_MIN_CLASS_COUNT
     from fedquad_flwr.data.describe import describe
     from fedquad_flwr.data.load import load_dataset
+    from fedquad_flwr.data.splits.calibration_images import SITE_MIN_CLASS_COUNT
 
     chosen = any(each.startswith("data=") for each in args.overrides)
     cfg = compose([*([] if chosen else ["data=custom"]), *args.overrides])

@@ -31,8 +31,8 @@ def main(argv: list[str]) -> None:
     cfg = compose(overrides)
 
     from fedquad_flwr.data.load import load_dataset
-    from fedquad_flwr.data.partition import split_clients
-    from fedquad_flwr.data.partition_file import (
+    from fedquad_flwr.data.splits.partition import split_clients
+    from fedquad_flwr.data.splits.partition_file import (
         SPLIT_FILE,
         SavedSplit,
         save_split,

@@ -10,7 +10,7 @@ from queue import Queue
 from fedquad_flwr.config.compose import Search, typed_settings
 from fedquad_flwr.config.schema import Config, Job
 from fedquad_flwr.config.sweepers import Outcome
-from fedquad_flwr.data.sources import check_path
+from fedquad_flwr.data.readers.sources import check_path
 from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.flower.launch import simulate
 from fedquad_flwr.runs.folder import RunFolder

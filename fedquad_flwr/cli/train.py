@@ -6,7 +6,7 @@ from pathlib import Path
 from fedquad_flwr.cli.search import close_sweep, run_search
 from fedquad_flwr.config.compose import Search, command_line
 from fedquad_flwr.config.schema import Config, Job
-from fedquad_flwr.data.sources import check_path
+from fedquad_flwr.data.readers.sources import check_path
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.flower.launch import simulate
 from fedquad_flwr.runs.jobs import is_finished, place_run, place_sweep

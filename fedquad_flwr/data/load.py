@@ -11,12 +11,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedquad_flwr.config.schema import DataConfig
-from fedquad_flwr.data import tiny_imagenet
 from fedquad_flwr.data.cache import cache_root, open_dataset
 from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.data.images.pixel_range import check_range
 from fedquad_flwr.data.limits import check_shape
-from fedquad_flwr.data.pixel_range import check_range
-from fedquad_flwr.data.sources import PUBLISHED, Source, find_source
+from fedquad_flwr.data.readers import tiny_imagenet
+from fedquad_flwr.data.readers.sources import PUBLISHED, Source, find_source
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import write_atomically
 

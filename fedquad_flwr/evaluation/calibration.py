@@ -16,7 +16,7 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-from fedquad_flwr.data.calibration_images import FEWEST, PLENTY, Selection
+from fedquad_flwr.data.splits.calibration_images import FEWEST, PLENTY, Selection
 from fedquad_flwr.evaluation.classifiers import Classifier, classifier, in_pieces
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import subsample

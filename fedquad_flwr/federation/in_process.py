@@ -4,7 +4,7 @@ from typing import Any
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset
-from fedquad_flwr.data.partition import split_clients
+from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.federation.coordinator import ServerState
 from fedquad_flwr.federation.messages import DirectLink
 from fedquad_flwr.federation.server import Server

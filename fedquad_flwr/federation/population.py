@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.data.calibration_images import FEWEST
 from fedquad_flwr.data.dataset import normalisation, some
+from fedquad_flwr.data.splits.calibration_images import FEWEST
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import fit, no_confidence_sums
 from fedquad_flwr.federation.messages import Reply, Task

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.data.calibration_images import choose_share, share_is_open
 from fedquad_flwr.data.dataset import canonical, sorted_names
+from fedquad_flwr.data.images.pixel_range import Range, agreed_range
 from fedquad_flwr.data.limits import MAX_CLASSES, check_count
-from fedquad_flwr.data.pixel_range import Range, agreed_range
+from fedquad_flwr.data.splits.calibration_images import choose_share, share_is_open
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.messages import Link, Task
 from fedquad_flwr.federation.sums import BadUpdate

@@ -20,16 +20,16 @@ from fedquad_flwr.client.device import cuda_fault
 from fedquad_flwr.client.executors import Executor
 from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
-from fedquad_flwr.data.calibration_images import (
+from fedquad_flwr.data.dataset import Dataset, Images, some, sorted_names
+from fedquad_flwr.data.load import load_dataset
+from fedquad_flwr.data.splits.calibration_images import (
     SITE_MIN_CLASS_COUNT,
     TENTH,
     Holder,
     share_is_open,
     size_of,
 )
-from fedquad_flwr.data.dataset import Dataset, Images, some, sorted_names
-from fedquad_flwr.data.holdout import hold_out
-from fedquad_flwr.data.load import load_dataset
+from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration, metrics
 from fedquad_flwr.evaluation.classifiers import classifier

@@ -13,7 +13,7 @@ from fedquad_flwr.client.executors import Executor, threads
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data import limits
 from fedquad_flwr.data.dataset import Dataset, Images
-from fedquad_flwr.data.pixel_range import check_range
+from fedquad_flwr.data.images.pixel_range import check_range
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import ERROR_BINS, ONE, no_confidence_sums
 from fedquad_flwr.evaluation.metrics import BINS, confusion_shape

@@ -17,10 +17,10 @@ from torch import Tensor
 from fedquad_flwr.client.device import choose_device, choose_precision
 from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.data.calibration_images import Selection, size_of
 from fedquad_flwr.data.dataset import Dataset
-from fedquad_flwr.data.partition import Split
-from fedquad_flwr.data.partition_file import HELD_OUT
+from fedquad_flwr.data.splits.calibration_images import Selection, size_of
+from fedquad_flwr.data.splits.partition import Split
+from fedquad_flwr.data.splits.partition_file import HELD_OUT
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration
 from fedquad_flwr.evaluation.probe import check_probe

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from flwr.serverapp import Grid
 
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.data.partition import DEFAULT_CLIENTS
+from fedquad_flwr.data.splits.partition import DEFAULT_CLIENTS
 from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.federation.selection import MOST_THREADS, clients_per_round
 from fedquad_flwr.hardware import cores

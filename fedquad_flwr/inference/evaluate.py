@@ -14,8 +14,8 @@ from torch import Tensor
 from fedquad_flwr.config.schema import ColumnsConfig, Config
 from fedquad_flwr.data.dataset import encoded, positions
 from fedquad_flwr.data.load import load_dataset
-from fedquad_flwr.data.partition import split_clients
-from fedquad_flwr.data.sources import own_source
+from fedquad_flwr.data.readers.sources import own_source
+from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.classifiers import headless_labels
 from fedquad_flwr.evaluation.embed import embed

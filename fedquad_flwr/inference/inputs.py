@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 
 from fedquad_flwr.data.decode import as_array
-from fedquad_flwr.data.listing import Picture
-from fedquad_flwr.data.npz import named_images
-from fedquad_flwr.data.tables.formats import is_table
-from fedquad_flwr.data.tables.manifest import listed_paths
-from fedquad_flwr.data.walk import walk_images
+from fedquad_flwr.data.readers.listing import Picture
+from fedquad_flwr.data.readers.manifests.manifest import listed_paths
+from fedquad_flwr.data.readers.manifests.sheets import is_table
+from fedquad_flwr.data.readers.npz import named_images
+from fedquad_flwr.data.readers.walk import walk_images
 from fedquad_flwr.errors import FedQuadError
 
 # An image file, a folder, a manifest, an .npz, an opened image, or one image as an array.

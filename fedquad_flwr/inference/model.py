@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.client.device import choose_device
+from fedquad_flwr.data.images.pixel_range import check_range
+from fedquad_flwr.data.images.stream import decoded, with_progress
 from fedquad_flwr.data.limits import check_shape
-from fedquad_flwr.data.listing import Picture
-from fedquad_flwr.data.pixel_range import check_range
-from fedquad_flwr.data.stream import decoded, with_progress
+from fedquad_flwr.data.readers.listing import Picture
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import calibrated
 from fedquad_flwr.evaluation.classifiers import classifier

@@ -12,7 +12,7 @@ from fedquad_flwr.config.keys import filled_in
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.config.unused import refuse_partition_of_sites
 from fedquad_flwr.data.load import load_dataset
-from fedquad_flwr.data.partition import split_clients
+from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.errors import CannotResume, FedQuadError, describe
 from fedquad_flwr.federation.alone import local_only
 from fedquad_flwr.federation.messages import Link

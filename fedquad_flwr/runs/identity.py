@@ -7,7 +7,7 @@ from typing import Any
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset
-from fedquad_flwr.data.partition_file import load_split
+from fedquad_flwr.data.splits.partition_file import load_split
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.runs.folder import RunFolder
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from fedquad_flwr.config.keys import CIRCUMSTANCES, LOCATIONS, flat, with_values
 from fedquad_flwr.config.migrate import settings_of_format_1
 from fedquad_flwr.config.schema import Config, Job
-from fedquad_flwr.data.partition_file import with_saved_rules
+from fedquad_flwr.data.splits.partition_file import with_saved_rules
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import numbered
 from fedquad_flwr.runs.folder import CONFIG, RunFolder, new_folder

@@ -10,7 +10,7 @@ from fedquad_flwr.config.schema import Config, Job
 from fedquad_flwr.config.unused import unused
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.load import load_dataset
-from fedquad_flwr.data.partition import split_clients
+from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.runs.folder import CHECKPOINT, CONFIG, MODEL, RunFolder
 from fedquad_flwr.runs.identity import data_id_of, simulated_data_id
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from image_files import write
 
 from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
-from fedquad_flwr.data.sources import find_source
+from fedquad_flwr.data.readers.sources import find_source
 
 
 def images(root, count, pattern="{}.png", start=0):

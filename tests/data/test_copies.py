@@ -7,10 +7,10 @@ from PIL import Image
 
 from fedquad_flwr.cli import main
 from fedquad_flwr.config.compose import compose
-from fedquad_flwr.data import partition_file
 from fedquad_flwr.data.load import load_dataset
-from fedquad_flwr.data.partition import split_clients
-from fedquad_flwr.data.partition_file import SPLIT_FILE
+from fedquad_flwr.data.splits import partition_file
+from fedquad_flwr.data.splits.partition import split_clients
+from fedquad_flwr.data.splits.partition_file import SPLIT_FILE
 
 
 def photo(number):

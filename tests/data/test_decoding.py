@@ -5,8 +5,8 @@ import pytest
 from image_files import fill, load, write
 from PIL import Image
 
-from fedquad_flwr.data import parallel, stream
 from fedquad_flwr.data.decode import as_array, decode
+from fedquad_flwr.data.images import parallel, stream
 from fedquad_flwr.errors import FedQuadError
 
 NOISE = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)

@@ -214,7 +214,7 @@ def test_a_stack_of_slices_is_refused(tmp_path, tags):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_real_sites_that_agree_have_the_pixels_of_their_simulation(tmp_path, seed):
-    from fedquad_flwr.data.pixel_range import agreed_range
+    from fedquad_flwr.data.images.pixel_range import agreed_range
 
     rng = np.random.default_rng(seed)
     for site in "pqr":

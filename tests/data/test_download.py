@@ -5,7 +5,7 @@ import pytest
 from filelock import FileLock
 from torchvision.datasets import CIFAR10
 
-from fedquad_flwr.data import download
+from fedquad_flwr.data.readers import download
 from fedquad_flwr.errors import FedQuadError
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedquad_flwr.data.holdout import hold_out
+from fedquad_flwr.data.splits.holdout import hold_out
 
 
 @pytest.mark.parametrize("seed", range(20))

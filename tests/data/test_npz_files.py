@@ -84,7 +84,7 @@ def test_wrong_names_and_damage_are_named(tmp_path):
 
 
 def test_the_images_are_never_all_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedquad_flwr.data.parallel.cores", lambda: 1)
+    monkeypatch.setattr("fedquad_flwr.data.images.parallel.cores", lambda: 1)
     images = np.zeros((8000, 64, 64), np.uint8)
     images[:, 0, :2] = np.stack(np.divmod(np.arange(8000), 256), 1)  # or they would be copies
     np.savez(tmp_path / "a.npz", train_images=images, train_labels=np.arange(8000) % 2)

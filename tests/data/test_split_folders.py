@@ -5,7 +5,7 @@ import pytest
 from image_files import fill, write
 from table_files import listed, listing
 
-from fedquad_flwr.data.walk import walk_images
+from fedquad_flwr.data.readers.walk import walk_images
 from fedquad_flwr.errors import FedQuadError
 
 

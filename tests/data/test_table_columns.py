@@ -8,7 +8,7 @@ from image_files import load, rows
 from table_files import images, listed, listing, save
 
 from fedquad_flwr.config.schema import ColumnsConfig
-from fedquad_flwr.data.sources import own_source
+from fedquad_flwr.data.readers.sources import own_source
 from fedquad_flwr.errors import FedQuadError
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from fedquad_flwr.config.schema import Config, DataConfig, EvalConfig, PartitionConfig
-from fedquad_flwr.data.calibration_images import Holder
 from fedquad_flwr.data.dataset import Dataset, Images
-from fedquad_flwr.data.partition import split_clients
-from fedquad_flwr.data.partition_file import SavedSplit, save_split
+from fedquad_flwr.data.splits.calibration_images import Holder
+from fedquad_flwr.data.splits.partition import split_clients
+from fedquad_flwr.data.splits.partition_file import SavedSplit, save_split
 
 OWN = Config(data=DataConfig("custom"))
 

@@ -5,7 +5,7 @@ import numpy as np
 from fedquad_flwr.cli import main
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.data.load import load_dataset
-from fedquad_flwr.data.partition import split_clients
+from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.report.split_page import split_table
 
 

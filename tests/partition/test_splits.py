@@ -6,8 +6,8 @@ import pytest
 
 from fedquad_flwr.config.schema import Config, EvalConfig, PartitionConfig
 from fedquad_flwr.data.dataset import Dataset, Images
-from fedquad_flwr.data.partition import split_clients
-from fedquad_flwr.data.partition_file import SavedSplit, save_split
+from fedquad_flwr.data.splits.partition import split_clients
+from fedquad_flwr.data.splits.partition_file import SavedSplit, save_split
 from fedquad_flwr.errors import FedQuadError
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
 from fedquad_flwr.data.dataset import canonical, some
-from fedquad_flwr.data.labels import is_missing
-from fedquad_flwr.data.split_names import UNLABELLED, split_of, splits_of, words
-from fedquad_flwr.data.tables.formats import NoManifest
-from fedquad_flwr.data.tables.header import Table, key
-from fedquad_flwr.data.tables.locate import Finder, has_suffix, sample
+from fedquad_flwr.data.readers.labels import is_missing
+from fedquad_flwr.data.readers.manifests.header import Table, key
+from fedquad_flwr.data.readers.manifests.locate import Finder, has_suffix, sample
+from fedquad_flwr.data.readers.manifests.sheets import NoManifest
+from fedquad_flwr.data.readers.split_names import UNLABELLED, split_of, splits_of, words
 from fedquad_flwr.errors import FedQuadError
 
 # Headings in lower case, without punctuation. These settle a column's role.

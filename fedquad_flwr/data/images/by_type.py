@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from fedquad_flwr.data.formats import DEEP_GREY, FORMATS, GREY, loaded, opened
+from fedquad_flwr.data.images.formats import DEEP_GREY, FORMATS, GREY, loaded, opened
 
 
 def read_by_type(content: str | bytes | np.ndarray, size: int) -> Image.Image | np.ndarray:

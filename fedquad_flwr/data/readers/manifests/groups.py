@@ -4,9 +4,9 @@ import re
 from collections import Counter
 
 from fedquad_flwr.data.dataset import some
-from fedquad_flwr.data.labels import is_missing
-from fedquad_flwr.data.split_names import words
-from fedquad_flwr.data.tables.columns import USUAL, Columns
+from fedquad_flwr.data.readers.labels import is_missing
+from fedquad_flwr.data.readers.manifests.columns import USUAL, Columns
+from fedquad_flwr.data.readers.split_names import words
 from fedquad_flwr.errors import FedQuadError
 
 # Patterns of headings: a person or a thing, perhaps followed by a NUMBER, as in patient_id.

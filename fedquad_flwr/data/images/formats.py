@@ -6,7 +6,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from fedquad_flwr.data.samples import Samples, with_alpha
+from fedquad_flwr.data.images.samples import Samples, with_alpha
 
 # Named, because Pillow would hand some other formats (EPS) to an outside program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
@@ -20,7 +20,7 @@ def read_file(content: str | bytes, size: int) -> Image.Image | Samples:
     """`content` is a path or a file's bytes, and `size` the side that it will be resized to."""
     with opened(content) as file:
         if _start(file) in TIFF_STARTS:
-            from fedquad_flwr.data.tiff import read_tiff
+            from fedquad_flwr.data.images.tiff import read_tiff
 
             found = read_tiff(file)
             return found if isinstance(found, Samples) else loaded(found, size)
@@ -43,7 +43,7 @@ def file_shape(content: str | bytes) -> tuple[int, ...]:
     """Height, width and channels, from the header."""
     with opened(content) as file:
         if _start(file) in TIFF_STARTS:
-            from fedquad_flwr.data.tiff import tiff_shape
+            from fedquad_flwr.data.images.tiff import tiff_shape
 
             return tiff_shape(file)
         try:

@@ -7,11 +7,11 @@ from itertools import compress
 from typing import NamedTuple
 
 from fedquad_flwr.data.dataset import canonical, some
-from fedquad_flwr.data.labels import is_missing
-from fedquad_flwr.data.split_names import UNLABELLED, split_of
-from fedquad_flwr.data.tables.columns import Columns
-from fedquad_flwr.data.tables.groups import find_groups
-from fedquad_flwr.data.tables.locate import Finder
+from fedquad_flwr.data.readers.labels import is_missing
+from fedquad_flwr.data.readers.manifests.columns import Columns
+from fedquad_flwr.data.readers.manifests.groups import find_groups
+from fedquad_flwr.data.readers.manifests.locate import Finder
+from fedquad_flwr.data.readers.split_names import UNLABELLED, split_of
 from fedquad_flwr.errors import FedQuadError
 
 CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f]")

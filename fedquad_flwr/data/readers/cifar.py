@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from fedquad_flwr.data.listing import Listing
+from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.errors import FedQuadError
 
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedquad_flwr.data.dataset import some
-from fedquad_flwr.data.folders import list_folders
-from fedquad_flwr.data.listing import Listing
-from fedquad_flwr.data.split_names import split_in, words
-from fedquad_flwr.data.tables.columns import ManifestSettings
-from fedquad_flwr.data.tables.formats import NoManifest, is_table
-from fedquad_flwr.data.tables.locate import Finder
-from fedquad_flwr.data.tables.manifest import join, read_parts
-from fedquad_flwr.data.tables.rows import Part
-from fedquad_flwr.data.walk import Folder, read_tree, scan
+from fedquad_flwr.data.readers.folders import list_folders
+from fedquad_flwr.data.readers.listing import Listing
+from fedquad_flwr.data.readers.manifests.columns import ManifestSettings
+from fedquad_flwr.data.readers.manifests.locate import Finder
+from fedquad_flwr.data.readers.manifests.manifest import join, read_parts
+from fedquad_flwr.data.readers.manifests.rows import Part
+from fedquad_flwr.data.readers.manifests.sheets import NoManifest, is_table
+from fedquad_flwr.data.readers.split_names import split_in, words
+from fedquad_flwr.data.readers.walk import Folder, read_tree, scan
 from fedquad_flwr.errors import FedQuadError
 
 MOST_TABLES = 20  # more files of one kind in a folder are notes on single images

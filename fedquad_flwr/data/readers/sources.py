@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
-from fedquad_flwr.data import tiny_imagenet
 from fedquad_flwr.data.cache import cache_root
-from fedquad_flwr.data.cifar import list_cifar
-from fedquad_flwr.data.download import ARCHIVES, download
-from fedquad_flwr.data.listing import Listing
-from fedquad_flwr.data.npz import list_npz
-from fedquad_flwr.data.tables.columns import ManifestSettings
-from fedquad_flwr.data.tables.in_folder import list_folder
-from fedquad_flwr.data.tables.manifest import list_manifest
-from fedquad_flwr.data.walk import SUFFIXES
+from fedquad_flwr.data.readers import tiny_imagenet
+from fedquad_flwr.data.readers.cifar import list_cifar
+from fedquad_flwr.data.readers.download import ARCHIVES, download
+from fedquad_flwr.data.readers.listing import Listing
+from fedquad_flwr.data.readers.manifests.columns import ManifestSettings
+from fedquad_flwr.data.readers.manifests.in_folder import list_folder
+from fedquad_flwr.data.readers.manifests.manifest import list_manifest
+from fedquad_flwr.data.readers.npz import list_npz
+from fedquad_flwr.data.readers.walk import SUFFIXES
 from fedquad_flwr.errors import FedQuadError
 
 PUBLISHED = ("digits", *ARCHIVES)

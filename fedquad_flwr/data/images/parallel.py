@@ -72,7 +72,7 @@ def serve() -> None:
 
 def _start() -> subprocess.Popen[bytes]:
     # Workers must run this very code, even if its folder has since left the path.
-    ours, paths = str(Path(__file__).parents[2]), list(map(str, sys.path))
+    ours, paths = str(Path(__file__).parents[3]), list(map(str, sys.path))
     return subprocess.Popen(
         [sys.executable, "-c", START, *([] if ours in paths else [ours]), *paths],
         stdin=subprocess.PIPE,

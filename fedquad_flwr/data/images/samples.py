@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedquad_flwr.data.pixel_range import USUAL_WHITES
+from fedquad_flwr.data.images.pixel_range import USUAL_WHITES
 
 
 class Samples(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
-from fedquad_flwr.data.listing import Listing, Packed
-from fedquad_flwr.data.walk import walk_images
+from fedquad_flwr.data.readers.listing import Listing, Packed
+from fedquad_flwr.data.readers.walk import walk_images
 from fedquad_flwr.errors import FedQuadError
 
 ANNOTATIONS = "val/val_annotations.txt"

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedquad_flwr.data.dataset import some
-from fedquad_flwr.data.labels import check_labels, check_not_splits, check_spelling
-from fedquad_flwr.data.listing import Listing
-from fedquad_flwr.data.split_names import UNLABELLED, split_in, split_of
-from fedquad_flwr.data.tables.columns import Columns, ManifestSettings
-from fedquad_flwr.data.tables.formats import NoManifest, Sheet, read_sheets
-from fedquad_flwr.data.tables.header import read_table
-from fedquad_flwr.data.tables.locate import Finder
-from fedquad_flwr.data.tables.rows import Part, Rows, read_paths, read_rows
+from fedquad_flwr.data.readers.labels import check_labels, check_not_splits, check_spelling
+from fedquad_flwr.data.readers.listing import Listing
+from fedquad_flwr.data.readers.manifests.columns import Columns, ManifestSettings
+from fedquad_flwr.data.readers.manifests.header import read_table
+from fedquad_flwr.data.readers.manifests.locate import Finder
+from fedquad_flwr.data.readers.manifests.rows import Part, Rows, read_paths, read_rows
+from fedquad_flwr.data.readers.manifests.sheets import NoManifest, Sheet, read_sheets
+from fedquad_flwr.data.readers.split_names import UNLABELLED, split_in, split_of
 from fedquad_flwr.errors import FedQuadError
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from fedquad_flwr.data.limits import MAX_IMAGES, check_count
-from fedquad_flwr.data.tables.formats import NoManifest, Reading, Row, Sheet
-from fedquad_flwr.data.tables.locate import Finder, has_suffix
+from fedquad_flwr.data.readers.manifests.locate import Finder, has_suffix
+from fedquad_flwr.data.readers.manifests.sheets import NoManifest, Reading, Row, Sheet
 from fedquad_flwr.errors import FedQuadError
 
 HEADER_WITHIN = 20  # rows; a title or Excel's "sep=;" may come first

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from fedquad_flwr.data.dataset import some, sorted_names
-from fedquad_flwr.data.split_names import UNLABELLED, split_of, splits_of
+from fedquad_flwr.data.readers.split_names import UNLABELLED, split_of, splits_of
 from fedquad_flwr.errors import FedQuadError
 
 # How people, spreadsheets, databases, pandas and R write that there is no value.

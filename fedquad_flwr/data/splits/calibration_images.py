@@ -6,7 +6,7 @@ import numpy as np
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset, Images
-from fedquad_flwr.data.holdout import hold_out
+from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.participation import leaves_out
 from fedquad_flwr.seeds import generator
 

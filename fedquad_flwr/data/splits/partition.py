@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.data import partition_rules as rules
-from fedquad_flwr.data.calibration_images import (
+from fedquad_flwr.data.dataset import Dataset, rows_by_value
+from fedquad_flwr.data.splits import partition_rules as rules
+from fedquad_flwr.data.splits.calibration_images import (
     SITE_MIN_CLASS_COUNT,
     TENTH,
     Holder,
@@ -16,9 +17,8 @@ from fedquad_flwr.data.calibration_images import (
     share_is_open,
     size_of,
 )
-from fedquad_flwr.data.dataset import Dataset, rows_by_value
-from fedquad_flwr.data.holdout import hold_out
-from fedquad_flwr.data.partition_file import HELD_OUT, load_split
+from fedquad_flwr.data.splits.holdout import hold_out
+from fedquad_flwr.data.splits.partition_file import HELD_OUT, load_split
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.seeds import generator
 

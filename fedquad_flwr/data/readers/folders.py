@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import replace
 
 from fedquad_flwr.data.dataset import some
-from fedquad_flwr.data.listing import Listing
-from fedquad_flwr.data.split_names import UNLABELLED, split_in, split_of, splits_of
-from fedquad_flwr.data.walk import Folder
+from fedquad_flwr.data.readers.listing import Listing
+from fedquad_flwr.data.readers.split_names import UNLABELLED, split_in, split_of, splits_of
+from fedquad_flwr.data.readers.walk import Folder
 from fedquad_flwr.errors import FedQuadError
 
 LAYOUTS = "CLASS/, train/CLASS/, SITE/CLASS/ or SITE/train/CLASS/"

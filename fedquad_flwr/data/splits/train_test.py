@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fedquad_flwr.data.copies import connected
 from fedquad_flwr.data.dataset import encoded, rows_by_value, some
-from fedquad_flwr.data.holdout import hold_out
-from fedquad_flwr.data.listing import Listing
+from fedquad_flwr.data.readers.listing import Listing
+from fedquad_flwr.data.splits.copies import connected
+from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.seeds import generator
 
 PLACEHOLDER = 8  # a picture in more groups than this, such as a blank slice, doesn't tie them

@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from fedquad_flwr.data import walk
-from fedquad_flwr.data.tables import exchange
-from fedquad_flwr.data.tables.text import decode_text
+from fedquad_flwr.data.readers import walk
+from fedquad_flwr.data.readers.manifests import exchange
+from fedquad_flwr.data.readers.manifests.encoding import decode_text
 from fedquad_flwr.errors import FedQuadError
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".xltx", ".xltm", ".xlt", ".ots")

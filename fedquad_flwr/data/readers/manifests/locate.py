@@ -11,8 +11,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from fedquad_flwr.data.dataset import canonical, some
-from fedquad_flwr.data.split_names import split_in
-from fedquad_flwr.data.walk import SUFFIXES, walk_images
+from fedquad_flwr.data.readers.split_names import split_in
+from fedquad_flwr.data.readers.walk import SUFFIXES, walk_images
 from fedquad_flwr.errors import FedQuadError
 
 SAMPLE = 20  # cells that are tried to see how a column names its files
