@@ -15,6 +15,7 @@ import numpy as np
 import yaml
 from safetensors import SafetensorError, safe_open
 
+from fedquad_flwr.config.keys import dotted
 from fedquad_flwr.config.migrate import migrated
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.errors import FedQuadError
@@ -157,13 +158,10 @@ def _runs_under(top: Path) -> Iterator[Path]:
         waiting += [(folder / name).resolve() for name in reversed(names)]
 
 
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Dotted keys with hashable values."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, dict):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            listed = isinstance(value, list)
-            flat[f"{prefix}{key}"] = json.dumps(value, sort_keys=True) if listed else value
-    return flat
+def flatten(values: dict[str, Any]) -> dict[str, Any]:
+    """Dotted keys with hashable values: a list becomes JSON text."""
+    return {
+        key: json.dumps(value, sort_keys=True) if isinstance(value, list) else value
+        for key, value in dotted(values).items()
+        if value != {}
+    }

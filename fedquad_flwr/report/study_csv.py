@@ -5,15 +5,7 @@ from collections.abc import Iterator
 from fedquad_flwr.report.context import context
 from fedquad_flwr.report.site_table import ALONE, ALONE_ON_ALL, FEDERATED, site_accuracy
 from fedquad_flwr.report.study import PROTOCOLS, Group, Stat, Study
-from fedquad_flwr.report.study_tables import (
-    ACCURACY,
-    BALANCED,
-    BINARY,
-    CALIBRATION,
-    CENTRES,
-    EMBEDDING,
-    POSITIVE,
-)
+from fedquad_flwr.report.study_tables import MEASURES, POSITIVE
 
 
 def csv_rows(study: Study) -> Iterator[list[object]]:
@@ -32,7 +24,7 @@ def csv_rows(study: Study) -> Iterator[list[object]]:
 
 
 def _numbers(group: Group) -> Iterator[tuple[str, str, Stat | None, tuple[float, float] | None]]:
-    for measure in (*ACCURACY, CENTRES, *BALANCED, *EMBEDDING, *BINARY, CALIBRATION):
+    for measure in MEASURES:
         name = ".".join(measure.path)
         yield name, "trained", group.stat(*measure.path), None
         yield name, "untrained", group.stat("untrained", *measure.path), None

@@ -48,6 +48,7 @@ BINARY = [
     Measure("Specificity (%)", ("binary", "specificity")),
 ]
 CALIBRATION = Measure("Calibration error (%)", ("calibration_error",))
+MEASURES = [*ACCURACY, CENTRES, *BALANCED, *EMBEDDING, *BINARY, CALIBRATION]
 
 
 def measure_tables(study: Study, measures: list[Measure]) -> Iterator[Table]:
