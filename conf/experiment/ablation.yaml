@@ -9,4 +9,4 @@ hydra:
       data: cifar10
       seed: 0,1,2
       method: fedquad_plus
-      +row: glob(plus*)
+      +variant: glob(plus*)

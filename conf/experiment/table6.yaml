@@ -8,4 +8,4 @@ hydra:
     params:
       data: cifar10
       partition.alpha: inf
-      +row: glob(table6_*)
+      +variant: glob(table6_*)

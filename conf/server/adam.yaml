@@ -2,5 +2,3 @@
 name: adam
 lr: 0.01
 momentum: 0.9
-beta2: 0.99
-tau: 0.001

@@ -1,1 +1,1 @@
-"""Settings: the typed schema, its checks, and composing it with Hydra."""
+"""Settings: their schema, and composing them with Hydra."""

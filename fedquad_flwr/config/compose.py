@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
@@ -18,7 +18,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from fedquad_flwr.config.checks import check
+from fedquad_flwr.config.help import explain_settings
 from fedquad_flwr.config.keys import dotted
 from fedquad_flwr.config.schema import METHOD_KEYS, Config, Job
 from fedquad_flwr.config.sweepers import (
@@ -46,6 +46,15 @@ ConfigStore.instance().store("schema", Config)
 OmegaConf.register_new_resolver(
     "if_equal", lambda a, b, then, otherwise: then if a == b else otherwise, replace=True
 )
+
+
+def _settings_help(_root_: DictConfig) -> str:
+    """For the help's template in conf/config.yaml, in which `$` is special."""
+    settings = OmegaConf.masked_copy(_root_, [each.name for each in fields(Config)])
+    return explain_settings(cast(Any, OmegaConf.to_container(settings))).replace("$", "$$")
+
+
+OmegaConf.register_new_resolver("settings_help", _settings_help, replace=True)
 
 
 def compose(overrides: list[str], relative: bool = False) -> Config:
@@ -187,7 +196,7 @@ def _checked(runs: Iterable[DictConfig], typed: set[str]) -> list[Config]:
         cfg = cast(Config, OmegaConf.to_object(composed))
         if stray := sorted(_stray_keys(composed, cfg)):
             raise FedQuadError(f"there is no setting {stray[0]}")
-        check(cfg)
+        cfg.check()
         if cfg.server.name == "average":  # a sweep's server.momentum is for its other servers
             cfg.server.momentum = 0.0
         configs.append(cfg)
@@ -214,9 +223,9 @@ def _dangling(composed: DictConfig, typed: set[str]) -> Iterator[tuple[str, str]
 def _stray_keys(composed: DictConfig, cfg: object, prefix: str = "") -> Iterator[str]:
     """Keys that `+key=value` added where nothing would read them."""
     for key in map(str, composed):
-        if key not in getattr(cfg, "__dataclass_fields__", composed):
+        if key not in vars(cfg):
             yield prefix + key
-        elif key != "method" and isinstance(composed[key], DictConfig):
+        elif is_dataclass(getattr(cfg, key)):
             yield from _stray_keys(composed[key], getattr(cfg, key), f"{prefix}{key}.")
 
 

@@ -1,11 +1,11 @@
 """Settings by their dotted keys, and which of them make a run what it is."""
 
 import copy
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass
 from functools import reduce
 from typing import Any
 
-from fedquad_flwr.config.schema import Config
+from fedquad_flwr.config.schema import Config, MethodKeys
 
 # Where and how patiently a run is carried out. None of these changes what it is.
 CIRCUMSTANCES = {
@@ -29,6 +29,14 @@ def dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         name = f"{prefix}{key}"
         found |= dotted(value, f"{name}.") if isinstance(value, dict) and value else {name: value}
     return found
+
+
+def _annotations(section: Any) -> dict[str, Any]:
+    hints = section.__annotations__
+    return {key: _annotations(hint) if is_dataclass(hint) else hint for key, hint in hints.items()}
+
+
+ANNOTATIONS = dotted(_annotations(Config) | {"method": _annotations(MethodKeys)})
 
 
 def with_values(cfg: Config, values: dict[str, Any]) -> Config:

@@ -1,15 +1,17 @@
 """Stored settings of an earlier format, as today's settings that mean the same."""
 
 import copy
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass
 from typing import Any
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.config.unused import TERMS_WITH_PARTNERS
 
-_ADDED_IN_FORMAT_2 = {
-    *("data.columns", "data.images", "data.range", "data.rules", "method.first_visit"),
-    *("eval.scores", "eval.calibrate", "eval.calibration_share", "runtime.memory"),
+_SET_BY_MIGRATION = {"data.rules", "eval.calibrate", "method.first_visit"}
+# The other keys that format 1 lacks. Their defaults mean what it did.
+_ADDED = {
+    *("data.columns", "data.images", "data.range"),
+    *("eval.scores", "eval.calibration_share", "runtime.memory"),
 }
 
 
@@ -39,13 +41,19 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
 
 def settings_of_format_1(cfg: Config) -> dict[str, Any]:
     """Those that name a sweep's folder, so that a command finds the one that it made before."""
-    values: dict[str, Any] = {}
-    for group, value in asdict(cfg).items():
-        is_group = isinstance(value, dict)
-        values |= {f"{group}.{key}": value[key] for key in value} if is_group else {group: value}
+    values, defaults = _two_levels(cfg), _two_levels(Config())
     for term in values["method.terms"].values():
         term.pop("first_visit", None)
-    return {key: value for key, value in values.items() if key not in _ADDED_IN_FORMAT_2}
+    left_out = _SET_BY_MIGRATION | {key for key in _ADDED if values[key] == defaults[key]}
+    return {key: value for key, value in values.items() if key not in left_out}
+
+
+def _two_levels(cfg: Config) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for group, value in asdict(cfg).items():
+        is_section = group == "method" or is_dataclass(getattr(cfg, group))
+        values |= {f"{group}.{key}": value[key] for key in value} if is_section else {group: value}
+    return values
 
 
 def _own_name(type_: str) -> str:

@@ -1,120 +1,218 @@
-"""The type of every setting. conf/config.yaml gives and explains the defaults."""
+"""Every setting, as `key: Annotated[type, rule, "meaning"] = default`.
 
+Hydra takes the types and defaults from here, `Section.check` the rules, and `fedquad train --help`
+all four. A file under conf/ holds only what it changes.
+"""
+
+import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+from fedquad_flwr.config.rules import (
+    BELOW_ONE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    OnlyFor,
+    Rule,
+    between,
+    check_value,
+    number,
+    one_of,
+)
+from fedquad_flwr.errors import FedQuadError
 
 GROUPS = ("method", "data", "partition", "server")  # each is also a folder of options in conf/
 METHOD_KEYS = ("name", "terms", "sampler", "mining")  # every method has these
+MAX_CLIENTS = 1_000_000
+
+_HEADING = Rule("a column's heading, or none", lambda text: bool(text.strip()))
+_RANGE = Rule(
+    "two numbers as [LOW,HIGH], the first below the second",
+    lambda values: len(values) == 2 and -math.inf < values[0] < values[1] < math.inf,
+)
+_PARTITION = one_of("dirichlet", "pooled", "iid", "classes", "quantity", "sites", "saved")
+_ALPHA = number("above 0 (inf is IID)", lambda x: x >= 1e-100)
+_BACKBONE = Rule(
+    "cnn, resnet18, resnet18_gn or timm/NAME",
+    lambda name: bool(re.fullmatch(r"cnn|resnet18(_gn)?|timm/[\w.-]+", name)),
+)
+_SCORES = Rule(
+    "a list of some of head, knn, probe",
+    lambda names: all(name in ("head", "knn", "probe") for name in names),
+)
 
 
 @dataclass
-class ColumnsConfig:
+class Section:
+    """A part's settings. A rule doesn't apply to None, which leaves a setting open."""
+
+    def check(self, prefix: str = "") -> None:
+        """Refuse the first value that breaks its rule, or that conflicts with another."""
+        for each in fields(self):
+            if isinstance(value := getattr(self, each.name), Section):
+                value.check(f"{prefix}{each.name}.")
+            elif value is not None:
+                check_value(prefix + each.name, each.type, value)
+        for conflict in self.conflicts():
+            raise FedQuadError(conflict)
+
+    def conflicts(self) -> Iterator[str]:
+        """An error message for each pair of values that can't go together."""
+        yield from ()
+
+
+class MethodKeys:
+    """A method brings keys of its own, so its settings are a dict. These are the ones we know."""
+
+    name: Annotated[str, Rule("text", lambda name: isinstance(name, str)), "its label in reports"]
+    sampler: Annotated[
+        str, one_of("batch", "offline"), "partners come from the batch, or a pass for each role"
+    ] = "batch"
+    mining: Annotated[str, one_of("random", "semihard", "hard"), "choice of negatives"] = "random"
+    beta: Annotated[float, NOT_NEGATIVE, "the weight of the quadruplet or relaxation term"]
+    mu: Annotated[float, NOT_NEGATIVE, "the weight of the term against drift"]
+    m1: Annotated[float, NOT_NEGATIVE, "the margin to the first negative"]
+    m2: Annotated[float, NOT_NEGATIVE, "the margin to the second"]
+    distance: Annotated[str, one_of("euclidean", "squared"), "between embeddings"]
+    temperature: Annotated[float, POSITIVE, "of a contrastive term"]
+    threshold: Annotated[float, between(-1, 1), "the similarity above which FedRCL penalises"]
+    first_visit: Annotated[str, one_of("untrained", "none"), "a new client's previous model"]
+
+
+@dataclass
+class ColumnsConfig(Section):
     """A manifest's headings, where they aren't the usual ones."""
 
-    path: str | None = None
-    label: str | None = None
-    site: str | None = None
-    split: str | None = None
-    group: str | None = None
+    path: Annotated[str | None, _HEADING, "where a manifest names the images"] = None
+    label: Annotated[str | None, _HEADING, "their classes"] = None
+    site: Annotated[str | None, _HEADING, "their sites"] = None
+    split: Annotated[str | None, _HEADING, "whether they are for training or testing"] = None
+    group: Annotated[str | None, _HEADING, "what keeps them together, such as a patient"] = None
 
 
 @dataclass
-class DataConfig:
-    name: str = "digits"
-    path: str | None = None
-    size: int | None = None
-    channels: int | None = None
-    test_fraction: float = 0.2
-    cache: str | None = None
+class DataConfig(Section):
+    name: Annotated[str, "chosen by data=NAME"] = "digits"
+    path: Annotated[str | None, "class folders, a manifest, an .npz or an official archive"] = None
+    size: Annotated[int | None, "the images' side; null: chosen from the data"] = None
+    channels: Annotated[int | None, "of the images; null: the data's"] = None
+    test_fraction: Annotated[float, BELOW_ONE, "held out where the data has no test set"] = 0.2
+    cache: Annotated[str | None, "the folder for decoded images; null: the user's cache"] = None
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
-    images: str | None = None  # where a manifest's images are, if not at or under its own folder
-    range: list[float] | None = None  # the stored values that become black and white
-    rules: int = 2  # the format whose rules read the files: a stored run keeps its own
+    images: Annotated[str | None, "a manifest's images; null: at or under its own folder"] = None
+    range: Annotated[list[float] | None, _RANGE, "the values that become black and white"] = None
+    rules: Annotated[int, between(1, 2), "how files are read; a run of FedQuad 0.2 keeps 1"] = 2
+
+    def conflicts(self) -> Iterator[str]:
+        if self.rules == 1 and self.range:
+            yield "data.range can't be set under data.rules=1, which scales by type"
 
 
 @dataclass
-class PartitionConfig:
-    name: str = "dirichlet"
-    alpha: float = 0.5
-    classes_per_client: int = 2
-    path: str | None = None
+class PartitionConfig(Section):
+    name: Annotated[str, _PARTITION, "chosen by partition=NAME"] = "dirichlet"
+    alpha: Annotated[
+        float, _ALPHA, OnlyFor("dirichlet", "pooled", "quantity"), "the smaller, the more skewed"
+    ] = 0.5
+    classes_per_client: Annotated[int, POSITIVE, OnlyFor("classes"), "that a client holds"] = 2
+    path: Annotated[str | None, OnlyFor("saved"), "a file of `fedquad partition`"] = None
 
 
 @dataclass
-class ModelConfig:
-    backbone: str = "cnn"
-    embedding: int = 128
-    frozen: bool = False
-    bn_momentum: float = 0.3439
-    whiten: bool = False
-    readout: str = "none"
+class ModelConfig(Section):
+    backbone: Annotated[str, _BACKBONE, "the network under the embedding"] = "cnn"
+    embedding: Annotated[int, between(1, 8192), "the embedding's length"] = 128
+    frozen: Annotated[bool, "leave the backbone untrained"] = False
+    bn_momentum: Annotated[float, SHARE, "per step; the paper's 4 passes give 1 - 0.9^4"] = 0.3439
+    whiten: Annotated[bool, "start from a first layer that whitens the clients' patches"] = False
+    readout: Annotated[
+        str, one_of("none", "plain", "mirrored"), "end with a classifier solved from feature sums"
+    ] = "none"
+
+    def conflicts(self) -> Iterator[str]:
+        if self.whiten and (self.backbone != "cnn" or self.frozen):
+            yield "model.whiten=true needs model.backbone=cnn and model.frozen=false"
 
 
 @dataclass
-class LocalConfig:
-    epochs: int = 5
-    batch_size: int = 128
-    lr: float = 0.001
-    schedule: str = "constant"
-    optimizer: str = "adam"
-    momentum: float = 0.9
-    weight_decay: float = 1e-5
-    batching: str = "pairs"
-    augment: str = "none"
-    keep_optimizer: bool = False
+class LocalConfig(Section):
+    epochs: Annotated[int, between(1, 100_000), "of a client in each round"] = 5
+    batch_size: Annotated[int, between(1, 65_536), "images in a step"] = 128
+    lr: Annotated[float, POSITIVE, "the clients' learning rate"] = 0.001
+    schedule: Annotated[str, one_of("constant", "decay"), "decay starts half way"] = "constant"
+    optimizer: Annotated[str, one_of("adam", "sgd"), "of the clients"] = "adam"
+    momentum: Annotated[float, BELOW_ONE, "Adam's first moment, or SGD's momentum"] = 0.9
+    weight_decay: Annotated[float, NOT_NEGATIVE, "the L2 penalty"] = 1e-5
+    batching: Annotated[str, one_of("pairs", "shuffle"), "a pair is of one class"] = "pairs"
+    augment: Annotated[str, one_of("none", "flip", "flip_crop"), "of training images"] = "none"
+    keep_optimizer: Annotated[bool, "a client keeps its optimiser's state between rounds"] = False
 
 
 @dataclass
-class ServerConfig:
-    name: str = "average"
-    lr: float = 1.0
-    momentum: float = 0.0
-    beta2: float = 0.99
-    tau: float = 0.001
+class ServerConfig(Section):
+    name: Annotated[str, one_of("average", "momentum", "adam"), "chosen by server=NAME"] = "average"
+    lr: Annotated[float, POSITIVE, "the server's learning rate"] = 1.0
+    momentum: Annotated[float, BELOW_ONE, OnlyFor("momentum", "adam"), "of its step"] = 0.0
+    beta2: Annotated[float, BELOW_ONE, OnlyFor("adam"), "the second moment's decay"] = 0.99
+    tau: Annotated[float, POSITIVE, OnlyFor("adam"), "added to the step's denominator"] = 0.001
 
 
 @dataclass
-class EvalConfig:
-    every: int = 5
-    full: bool = False
-    untrained: bool = True
-    local_models: bool = False
-    local_only: bool = False
-    validation: float = 0.0
-    patience: int | None = None
-    positive_class: str | None = None
-    scores: list[str] = field(default_factory=lambda: ["head", "knn", "probe"])
-    calibrate: bool = True
-    calibration_share: float | None = None
+class EvalConfig(Section):
+    every: Annotated[int, NOT_NEGATIVE, "rounds between evaluations; 0: the last alone"] = 5
+    full: Annotated[bool, "kNN and the probe at every evaluation, not just the last"] = False
+    untrained: Annotated[bool, "score the untrained network, as the floor"] = True
+    local_models: Annotated[bool, "measure the local models' embeddings before aggregation"] = False
+    local_only: Annotated[bool, "also train and score each client alone"] = False
+    validation: Annotated[float, BELOW_ONE, "the share of the training images to hold out"] = 0.0
+    patience: Annotated[int | None, POSITIVE, "evaluations without a gain before stopping"] = None
+    positive_class: Annotated[str | None, "of two classes; null: the second by name"] = None
+    scores: Annotated[list[str], _SCORES, "those to compute"] = field(
+        default_factory=["head", "knn", "probe"].copy
+    )
+    calibrate: Annotated[bool, "fit the classifier's confidence on validation images"] = True
+    calibration_share: Annotated[
+        float | None, between(0, 0.5), "held out to calibrate on; null: a tenth, if need be"
+    ] = None
+
+    def conflicts(self) -> Iterator[str]:
+        if self.patience and not self.validation:
+            yield "eval.patience stops on a validation split: set eval.validation=0.1"
 
 
 @dataclass
-class RuntimeConfig:
-    nodes: int = 1
-    threads: int | None = None
-    device: str = "auto"
-    precision: str = "auto"
-    memory: float | None = None
-    ray_address: str | None = None
+class RuntimeConfig(Section):
+    nodes: Annotated[int, between(1, 100_000), "simulated SuperNodes under `fedquad train`"] = 1
+    threads: Annotated[int | None, between(1, 1024), "for one client; null: by the cores"] = None
+    device: Annotated[str, one_of("auto", "cpu", "cuda", "mps"), "mps runs on the CPU"] = "auto"
+    precision: Annotated[str, one_of("auto", "fp32", "bf16"), "of the backbone"] = "auto"
+    memory: Annotated[float | None, POSITIVE, "GB for a run; null: by the machine"] = None
+    ray_address: Annotated[str | None, "a Ray cluster to join"] = None
 
 
 @dataclass
-class FaultsConfig:
-    dropout: float = 0.0
-    quorum: float = 0.5
-    round_timeout: float | None = None
-    connect_timeout: float = 300.0
+class FaultsConfig(Section):
+    dropout: Annotated[float, BELOW_ONE, "the chance that a selected client drops out"] = 0.0
+    quorum: Annotated[float, SHARE, "the share of a round's clients that must deliver"] = 0.5
+    round_timeout: Annotated[float | None, POSITIVE, "seconds; null: an hour at real sites"] = None
+    connect_timeout: Annotated[float, POSITIVE, "seconds to wait for nodes"] = 300.0
 
 
 @dataclass
-class PrivacyConfig:
-    min_class_count: int = 0
+class PrivacyConfig(Section):
+    min_class_count: Annotated[
+        int, NOT_NEGATIVE, "the smallest class that a client reports on; at least 5 at a real site"
+    ] = 0
 
 
 @dataclass
-class Config:
-    # A method brings keys of its own (beta, mu, ...), so its file is its schema.
-    method: dict[str, Any] = field(default_factory=dict)
+class Config(Section):
+    method: dict[str, Any] = field(
+        default_factory={"sampler": MethodKeys.sampler, "mining": MethodKeys.mining}.copy
+    )
     data: DataConfig = field(default_factory=DataConfig)
     partition: PartitionConfig = field(default_factory=PartitionConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -124,13 +222,34 @@ class Config:
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     faults: FaultsConfig = field(default_factory=FaultsConfig)
     privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
-    clients: int | None = None
-    participation: float = 1.0
-    rounds: int = 20
-    seed: int = 0
-    output: str | None = None
-    resume: str | None = None
-    tensorboard: bool = False
+    clients: Annotated[int | None, between(1, MAX_CLIENTS), "null: 10, or the sites"] = None
+    participation: Annotated[float, SHARE, "the share of the clients drawn each round"] = 1.0
+    rounds: Annotated[int, between(0, 1_000_000), "0 scores the untrained network"] = 20
+    seed: Annotated[int, between(0, 2**63 - 1), "of every draw"] = 0
+    output: Annotated[str | None, "the run's folder; null: a new one under outputs/"] = None
+    resume: Annotated[str | None, "a run's folder, to go on with it"] = None
+    tensorboard: Annotated[bool, "also log to TensorBoard"] = False  # last: it ends a stored file
+
+    def check(self, prefix: str = "") -> None:
+        _check_method(self.method)
+        super().check(prefix)
+
+
+def _check_method(method: dict[str, Any]) -> None:
+    """As far as is possible without PyTorch. `methods.build.check_terms` does the rest."""
+    for name in METHOD_KEYS:
+        if name not in method:
+            raise FedQuadError(f"the method needs a method.{name}")
+    for name, value in method.items():
+        check_value(f"method.{name}", MethodKeys.__annotations__.get(name), value)
+    if not isinstance(method["terms"], dict) or not method["terms"]:
+        raise FedQuadError("method.terms must name at least one term")
+    for name, term in method["terms"].items():
+        if not isinstance(term, dict) or not isinstance(term.get("type"), str):
+            raise FedQuadError(f"method.terms.{name} needs a `type`, the name of a Term class")
+        NOT_NEGATIVE.check(f"method.terms.{name}.weight", term.get("weight", 1))
+    if method["mining"] != "random" and method["sampler"] == "offline":
+        raise FedQuadError("method.mining looks within a batch, so it needs method.sampler=batch")
 
 
 @dataclass

@@ -2,20 +2,14 @@
 
 from collections.abc import Iterator
 
+from fedquad_flwr.config.keys import ANNOTATIONS
+from fedquad_flwr.config.rules import OnlyFor, notes
 from fedquad_flwr.config.schema import Config, PartitionConfig
 from fedquad_flwr.errors import FedQuadError
 
-# The options of a group that read each of its settings.
-_READERS = {
-    "server.momentum": ("momentum", "adam"),
-    "server.beta2": ("adam",),
-    "server.tau": ("adam",),
-    "partition.alpha": ("dirichlet", "pooled", "quantity"),
-    "partition.classes_per_client": ("classes",),
-    "partition.path": ("saved",),
-}
 TERMS_WITH_PARTNERS = ("FedQuad", "Quadruplet", "Triplet")
-_MANIFEST_KEYS = ("images", *(f"columns.{x}" for x in ("path", "label", "site", "split", "group")))
+_MANIFEST_KEYS = [key for key in ANNOTATIONS if key.startswith(("data.images", "data.columns."))]
+_READERS = {key: each.options for key, hint in ANNOTATIONS.items() for each in notes(hint, OnlyFor)}
 
 
 def unused(cfg: Config) -> dict[str, str]:
@@ -60,6 +54,6 @@ def _unused(cfg: Config) -> Iterator[tuple[str, str]]:
         yield "eval.patience", "eval.every=0 scores the last round alone"
     if cfg.data.name in ("digits", "cifar10", "cifar100", "tiny_imagenet") and not cfg.data.path:
         for key in _MANIFEST_KEYS:
-            yield f"data.{key}", f"data={cfg.data.name} has no manifest"
+            yield key, f"data={cfg.data.name} has no manifest"
         if cfg.data.name != "digits":
             yield "data.test_fraction", f"data={cfg.data.name} has an official test set"

@@ -14,7 +14,6 @@ import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
-from fedquad_flwr.config.checks import check
 from fedquad_flwr.config.migrate import migrated
 from fedquad_flwr.config.schema import Config, from_dict
 from fedquad_flwr.errors import CannotResume, FedQuadError
@@ -58,10 +57,10 @@ class RunFolder:
         try:
             stored = yaml.load((self.path / CONFIG).read_bytes(), yaml.CSafeLoader)
             # A file that was cut short is still YAML, and defaults must not stand in for the rest.
-            if absent := {each.name for each in fields(Config)} - stored.keys():
-                raise KeyError(*absent)
+            if fields(Config)[-1].name not in stored:
+                raise KeyError
             cfg = from_dict(Config, migrated(stored))
-            check(cfg)
+            cfg.check()
         except FileNotFoundError:
             raise FedQuadError(f"{self.path} is not a run: it has no {CONFIG}") from None
         except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:

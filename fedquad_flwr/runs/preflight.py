@@ -31,7 +31,7 @@ def preflight(job: Job) -> None:
 
 
 def _has_our_terms(job: Job) -> bool:
-    """Whether they are as a file of ours gives them, from keys that `config.checks` has seen."""
+    """Whether they are as a file of ours gives them, from keys that `Config.check` has seen."""
     options = {f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml")}
     chosen = {each.lstrip("+") for each in job.overrides if typed_groups([each]).difference(GROUPS)}
     return chosen | {f"method={job.cfg.method['name']}"} <= options and not any(

@@ -7,11 +7,13 @@ from functools import reduce
 from pathlib import Path
 
 import pytest
+import yaml
 
 import fedquad_flwr
 from fedquad_flwr.cli import main
-from fedquad_flwr.config.compose import command_line, compose, split_overrides
-from fedquad_flwr.config.schema import Config
+from fedquad_flwr.config.compose import CONF, command_line, compose, split_overrides
+from fedquad_flwr.config.keys import dotted, flat
+from fedquad_flwr.config.schema import GROUPS, Config
 from fedquad_flwr.report.paper import cells
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
@@ -19,7 +21,7 @@ PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text
 
 def test_the_defaults_are_the_papers_and_the_schemas():
     cfg = compose(["data=cifar10"])
-    assert replace(cfg, method={}, data=Config().data) == Config()
+    assert replace(cfg, method=Config().method, data=Config().data) == Config()
     assert (cfg.rounds, cfg.local.epochs, cfg.local.batch_size, cfg.local.lr) == (20, 5, 128, 1e-3)
     assert [cfg.method[key] for key in ("beta", "m1", "m2")] == [0.5, 1.0, 0.5]
 
@@ -76,6 +78,29 @@ def test_help_and_mistakes_import_neither_torch_nor_ray():
         "main(['train', '--cfg', 'job']); assert not {'torch', 'ray', 'flwr'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_help_explains_every_setting_with_its_value(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "method=moon", "local.lr=0.5", "data.path='/a$b'", "--help"])
+    rows = dict(re.findall(r"^([\w.]+)=(.*)", capsys.readouterr().out, re.MULTILINE))
+    cfg = compose(["method=moon"])
+    assert rows.keys() == flat(cfg).keys()
+    assert [key for key, row in rows.items() if " " not in row and ".terms." not in key] == []
+    values = [rows[key].split()[0] for key in ("local.lr", "local.epochs", "data.path", "clients")]
+    assert values == ["0.5", "5", "/a$b", "null"] and "adam, sgd" in rows["local.optimizer"]
+
+
+def test_no_file_repeats_a_default():
+    defaults = flat(Config())
+    for path in (path for group in GROUPS for path in (CONF / group).iterdir()):
+        written = yaml.safe_load(path.read_text())
+        if "@package _global_" not in path.read_text():
+            written = {path.parent.name: written}
+        repeated = {
+            key for key, value in dotted(written).items() if defaults.get(key, ...) == value
+        }
+        assert repeated <= {f"{path.parent.name}.name"}, path
 
 
 def test_one_string_of_overrides_splits_outside_quotes():

@@ -72,7 +72,11 @@ def test_the_terms_that_draw_partners_are_known_by_name():
 
 def test_resuming_ignores_no_override(drive):
     run = drive("rounds=1")
-    for typed in ("method.terms.quadruplet.m1=3", "~method.terms.quadruplet", "+row=table6_m2_1"):
+    for typed in (
+        "method.terms.quadruplet.m1=3",
+        "~method.terms.quadruplet",
+        "+variant=table6_m2_1",
+    ):
         with pytest.raises(FedQuadError, match="cannot change on resume"):
             drive(f"resume={run.path}", "rounds=2", typed)
 
