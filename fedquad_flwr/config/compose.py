@@ -220,10 +220,10 @@ def _dangling(composed: DictConfig, typed: set[str]) -> Iterator[tuple[str, str]
                 yield key, f"no term of {composed.method.name} takes its value from it"
 
 
-def _stray_keys(composed: DictConfig, cfg: object, prefix: str = "") -> Iterator[str]:
+def _stray_keys(composed: DictConfig, cfg: Any, prefix: str = "") -> Iterator[str]:
     """Keys that `+key=value` added where nothing would read them."""
     for key in map(str, composed):
-        if key not in vars(cfg):
+        if key not in cfg.__dataclass_fields__:
             yield prefix + key
         elif is_dataclass(getattr(cfg, key)):
             yield from _stray_keys(composed[key], getattr(cfg, key), f"{prefix}{key}.")

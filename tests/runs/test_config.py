@@ -56,6 +56,7 @@ def test_moons_weight_follows_the_data(data, mu):
 )
 def test_a_mistake_gets_one_line_and_starts_nothing(override, named, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fedquad_flwr.cli.train.simulate", lambda runs: pytest.fail("it started"))
     assert main(["train", *override.split()]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert named in line and not list(tmp_path.iterdir())
