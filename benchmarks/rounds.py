@@ -19,8 +19,8 @@ from fedquad_flwr.config.compose import compose
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.splits.partition import split_clients
-from fedquad_flwr.federation.selection import select
 from fedquad_flwr.hardware import cores
+from fedquad_flwr.participation import select
 
 
 @dataclass(frozen=True)

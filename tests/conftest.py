@@ -79,17 +79,17 @@ def drive(tmp_path, quick, monkeypatch):
     """A whole run on digits, in this process."""
     from fedquad_flwr.config.compose import compose
     from fedquad_flwr.config.schema import Job
-    from fedquad_flwr.federation.messages import DirectLink
-    from fedquad_flwr.federation.worker import Worker
+    from fedquad_flwr.queries.messages import DirectLink
     from fedquad_flwr.runs import driver
     from fedquad_flwr.runs.jobs import place_run
+    from fedquad_flwr.simulation.worker import SimulatedWorker
 
     monkeypatch.setattr("fedquad_flwr.report.run_page.write_run_page", lambda path: None)
 
     def run(*overrides):
         resumed = any(each.startswith("resume=") for each in overrides)
         overrides = [*([] if resumed else quick), *overrides]
-        cfg, worker = place_run(Job(compose(overrides), overrides), tmp_path), Worker(2)
+        cfg, worker = place_run(Job(compose(overrides), overrides), tmp_path), SimulatedWorker(2)
         driver.drive(cfg, DirectLink(worker.handle, cfg.runtime.nodes))
         return Run(cfg.output)
 

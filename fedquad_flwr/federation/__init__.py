@@ -1,1 +1,1 @@
-"""A round: whom to select, what to ask of them, and how to fold in their replies."""
+"""The server's side of training: sampling, aggregation, its optimiser and the final model."""

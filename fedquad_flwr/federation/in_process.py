@@ -5,22 +5,22 @@ from typing import Any
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.splits.partition import split_clients
-from fedquad_flwr.federation.coordinator import ServerState
-from fedquad_flwr.federation.messages import DirectLink
 from fedquad_flwr.federation.server import Server
-from fedquad_flwr.federation.virtual import VirtualClients
-from fedquad_flwr.federation.worker import Worker
 from fedquad_flwr.hardware import cores
+from fedquad_flwr.queries.messages import DirectLink
+from fedquad_flwr.simulation.setup import set_up_simulation
+from fedquad_flwr.simulation.worker import SimulatedWorker
 
 
 class Federation(Server):
     """`play` until `done`, and `final_model` is what `fedquad train` stores. It writes no files."""
 
     def __init__(self, cfg: Config, dataset: Dataset) -> None:
-        link = DirectLink(Worker(cores(), lambda _: dataset).handle, cfg.runtime.nodes)
-        population = VirtualClients(cfg, split_clients(cfg, dataset), link)
-        population.greet()
-        super().__init__(population, link, ServerState(population.replica.weights()))
+        self.link = DirectLink(
+            SimulatedWorker(cores(), lambda _: dataset).handle, cfg.runtime.nodes
+        )
+        super().__init__(*set_up_simulation(cfg, split_clients(cfg, dataset), self.link))
+        self.population.greet()
 
     def play(self) -> dict[str, Any]:
         """One round, with its validation if that is due. Returns its line of metrics."""

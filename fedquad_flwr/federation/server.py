@@ -9,11 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from fedquad_flwr.evaluation.calibration import with_calibration
-from fedquad_flwr.federation.coordinator import ClientStates, Coordinator, ServerState
-from fedquad_flwr.federation.messages import Link
-from fedquad_flwr.federation.population import Evaluation, Population
-from fedquad_flwr.federation.surveys import solved, whitened
+from fedquad_flwr.federation.closed_form import whiten, with_read_out
+from fedquad_flwr.federation.population import Population
+from fedquad_flwr.federation.round import ServerState, play_round
+from fedquad_flwr.federation.scorer import Evaluation, Scorer
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.queries.recipients import ClientStates
 from fedquad_flwr.tensors import Tensors, nest, under
 
 
@@ -34,11 +36,16 @@ class Server:
     """It changes `state`, `client_states`, `notes` and `kept` in place: a checkpoint holds them."""
 
     population: Population
-    link: Link
-    state: ServerState
+    scorer: Scorer
+    replica: Replica  # the server's own model, which comes with the initial weights
+    state: ServerState = field(default_factory=lambda: ServerState({}))
     client_states: ClientStates = field(default_factory=dict[int, Tensors])
     notes: dict[str, Any] = field(default_factory=dict)  # plain values
     kept: Tensors = field(default_factory=dict)  # such as the best round's weights
+
+    def __post_init__(self) -> None:
+        self.initial = self.replica.weights()
+        self.state.weights = self.state.weights or self.initial
 
     @property
     def done(self) -> bool:
@@ -56,18 +63,32 @@ class Server:
         """One round. Returns its line of metrics."""
         population, state, notes = self.population, self.state, self.notes
         if population.cfg.model.whiten and not state.round:
-            traffic = notes["whitening_bytes"] = {}
-            state.weights = whitened(population, self.link, state.weights, traffic)
+            notes["whitening_bytes"] = whiten(population, self.model(state.weights))
+            state.weights = self.replica.weights()
         population.refresh()
         measure = population.cfg.eval.local_models and self._is_scored(state.round + 1)
-        line = self.link.play(Coordinator(population, state, self.client_states, measure))
+        line = play_round(population, state, self.client_states, measure)
         notes["trained"] = sorted({*notes.get("trained", []), *line["clients"]})
         return line
+
+    def model(self, weights: Tensors) -> Replica:
+        """The server's model with these weights, until the next call."""
+        self.replica.load(weights)
+        return self.replica
+
+    def evaluate(self) -> Evaluation:
+        """The current model's scores on the test images."""
+        found = self.scorer.evaluate(
+            self.model(self.state.weights), False, self.kept.get("centres")
+        )
+        if found.test_centres is not None:
+            self.kept["centres"] = found.test_centres
+        return found
 
     def validate(self) -> float:
         """The accuracy on the validation images. Early stopping keeps the best weights so far."""
         state, notes = self.state, self.notes
-        accuracy = self.population.validate(state.weights)
+        accuracy = self.scorer.validate(self.model(state.weights))
         notes["waited"] = notes.get("waited", 0) + 1
         if self.population.cfg.eval.patience and accuracy > notes.get("best", -1):
             notes |= {"best": accuracy, "best_round": state.round, "waited": 0}
@@ -76,18 +97,14 @@ class Server:
 
     def final_model(self) -> FinalModel:
         """From the best round under early stopping, else the last. Real sites get their copy."""
-        population, cfg, traffic = self.population, self.population.cfg, dict[str, int]()
-        chosen = under("best", self.kept) or self.state.weights
-        trained = self.notes.get("trained", [])
-        is_solved = cfg.model.readout != "none" and bool(trained)
-        with solved(population, self.link, chosen, trained, traffic) as weights:
-            # A solved classifier has an embedding of its own, in which nothing has moved.
-            previous = None if is_solved else self.kept.get("centres")
-            evaluation = population.evaluate(weights, True, previous, self._unseen())
-            if cfg.eval.validation and is_solved:
-                evaluation.summary["validation"] = population.validate(weights)
-            population.replica.load(weights)
-            network = copy.deepcopy(population.replica.network)
+        chosen = self.model(under("best", self.kept) or self.state.weights)
+        model, traffic = with_read_out(self.population, chosen, self.notes.get("trained", []))
+        # A solved classifier has an embedding of its own, in which nothing has moved.
+        previous = self.kept.get("centres") if model is chosen else None
+        evaluation = self.scorer.evaluate(model, True, previous, self._unseen())
+        if self.population.cfg.eval.validation and model is not chosen:
+            evaluation.summary["validation"] = self.scorer.validate(model)
+        network = copy.deepcopy(model.network)
         network.spec = with_calibration(network.spec, evaluation.summary["calibration"])
         return FinalModel(network, evaluation, traffic)
 

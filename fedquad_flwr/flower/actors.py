@@ -65,7 +65,7 @@ class ClientAppActor:
     def __init__(self, path: list[str]) -> None:
         sys.path[:0] = path  # Ray puts the working directory first, where another checkout may lie
         __import__("fedquad_flwr.flower.records")
-        __import__("fedquad_flwr.federation.worker")
+        __import__("fedquad_flwr.simulation.worker")
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, cast
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedquad_flwr.federation.site_settings import for_the_server, read_node_config
+from fedquad_flwr.deployment.node_config import for_the_server, read_node_config
 from fedquad_flwr.flower.logs import log_through_flower, log_through_ray
 from fedquad_flwr.flower.private_names import check_private_names, simulating
 from fedquad_flwr.hardware import keep_to_quota
 
 if TYPE_CHECKING:
-    from fedquad_flwr.federation.worker import Worker
+    from fedquad_flwr.deployment.site import Site
+    from fedquad_flwr.simulation.worker import SimulatedWorker
 
 _ONE_WORKER = threading.Lock()
 
@@ -64,28 +65,27 @@ def _overdue(message: Message) -> bool:
     return config is not None and cast(float, config.get("deadline", math.inf)) < time.time()
 
 
-def _answer(worker: "Worker", message: Message) -> Message:
+def _answer(worker: "Site | SimulatedWorker", message: Message) -> Message:
     from fedquad_flwr.flower.records import decode_task, encode_reply
 
     return Message(encode_reply(worker.handle(decode_task(message.content))), reply_to=message)
 
 
-def _site_worker(context: Context) -> "Worker":
+def _site_worker(context: Context) -> "Site":
     settings = read_node_config(context.node_config)
     # Every message pays for these imports, and the collector would search them again and again.
     gc.disable()
     try:
-        from fedquad_flwr.federation.site import SiteWorker
-        from fedquad_flwr.runs.delivery import SiteDisk
+        from fedquad_flwr.deployment.site import Site
     finally:
         gc.freeze()
         gc.enable()
-    return SiteWorker(settings, SiteDisk(settings.output))
+    return Site(settings)
 
 
 @cache
-def _virtual_worker(cores: int) -> "Worker":
-    from fedquad_flwr.federation.worker import Worker
+def _virtual_worker(cores: int) -> "SimulatedWorker":
+    from fedquad_flwr.simulation.worker import SimulatedWorker
 
     log_through_ray()
-    return Worker(cores)
+    return SimulatedWorker(cores)

@@ -12,8 +12,8 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fedquad_flwr.config.schema import Config, from_dict
-from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.queries.messages import Reply, Task
 from fedquad_flwr.tensors import Tensors
 
 # Between real machines each array costs several requests, so smaller tensors share one.

@@ -11,8 +11,9 @@ from flwr.serverapp import Grid
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.splits.partition import DEFAULT_CLIENTS
 from fedquad_flwr.errors import FedQuadError, describe
-from fedquad_flwr.federation.selection import MOST_THREADS, clients_per_round
+from fedquad_flwr.federation.sampling import MOST_THREADS
 from fedquad_flwr.hardware import cores
+from fedquad_flwr.participation import clients_per_round
 from fedquad_flwr.runs.resuming import what_is_left
 
 if TYPE_CHECKING:

@@ -14,7 +14,6 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedquad_flwr.data.dataset import some
-from fedquad_flwr.federation.messages import Reply, Round, Task
 from fedquad_flwr.flower.records import (
     decode_reply,
     encode_arrays,
@@ -23,6 +22,7 @@ from fedquad_flwr.flower.records import (
     printable,
 )
 from fedquad_flwr.flower.strategy import Aggregate, FedQuadStrategy
+from fedquad_flwr.queries.messages import Reply, Round, Task
 
 if TYPE_CHECKING:
     from fedquad_flwr.flower.engine import Engine

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 
 from fedquad_flwr.errors import CannotResume
-from fedquad_flwr.federation.coordinator import ServerState
+from fedquad_flwr.federation.round import ServerState
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.runs import FORMAT
 from fedquad_flwr.runs.folder import CHECKPOINT, CLIENTS, client_file

@@ -13,22 +13,23 @@ from fedquad_flwr.config.schema import Config
 from fedquad_flwr.config.unused import refuse_partition_of_sites
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.splits.partition import split_clients
+from fedquad_flwr.deployment.model_transfer import send_model
+from fedquad_flwr.deployment.setup import set_up_deployment
 from fedquad_flwr.errors import CannotResume, FedQuadError, describe
-from fedquad_flwr.federation.alone import local_only
-from fedquad_flwr.federation.messages import Link
+from fedquad_flwr.federation.local_only import local_only
 from fedquad_flwr.federation.population import Population
-from fedquad_flwr.federation.server import Server
-from fedquad_flwr.federation.sites import Sites
-from fedquad_flwr.federation.virtual import VirtualClients
+from fedquad_flwr.federation.server import FinalModel, Server
 from fedquad_flwr.files import replacing_together
 from fedquad_flwr.methods.build import check_terms
+from fedquad_flwr.queries.messages import Link
 from fedquad_flwr.runs.checkpoint import Checkpoint
+from fedquad_flwr.runs.final_model import results_of, save_final_model
 from fedquad_flwr.runs.folder import CONFIG, MODEL, SUMMARY, RunFolder
 from fedquad_flwr.runs.identity import deployed_data_id, simulated_data_id
 from fedquad_flwr.runs.learning import why_untrained
 from fedquad_flwr.runs.progress import Progress, site_in_words
 from fedquad_flwr.runs.resuming import ROUNDS_ASKED, UNSCORED, check_resumable, has_ended
-from fedquad_flwr.runs.shipped import Shipped, send_stored_model, ship
+from fedquad_flwr.simulation.setup import set_up_simulation
 from fedquad_flwr.tensors import under
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def drive(cfg: Config, link: Link, label: str = "") -> dict[str, Any]:
             if (stored := folder.summary().get("mode", mode)) != mode:
                 raise FedQuadError(f"this run is a {stored}, and goes on only as one")
             if has_ended(cfg):
-                return _deliver(cfg, link, folder)
+                return _send_to_absent_sites(cfg, link, folder)
             check_resumable(cfg)
         run = _Run(cfg, link, folder, label)
         try:
@@ -64,13 +65,15 @@ def drive(cfg: Config, link: Link, label: str = "") -> dict[str, Any]:
             raise
 
 
-def _deliver(cfg: Config, link: Link, folder: RunFolder) -> dict[str, Any]:
+def _send_to_absent_sites(cfg: Config, link: Link, folder: RunFolder) -> dict[str, Any]:
     """Bring a finished run's model to the sites that lack it."""
     summary, record = folder.summary(), None
-    if not all(site.get("has_model", True) for site in summary.get("sites", {}).values()):
+    sites = summary.get("sites", {})
+    if lacking := [name for name, site in sites.items() if not site.get("has_model", True)]:
         with suppress(CannotResume):  # the sites can be found without it
             record = folder.checkpoint_header().get("population")
-        summary = send_stored_model(cfg, link, folder.path, summary, record)
+        for name in send_model(cfg, link, folder.path / MODEL, lacking, record):
+            sites[name]["has_model"] = True
         folder.write_summary(summary)
     return summary
 
@@ -116,19 +119,16 @@ class _Run:
 
     def _prepare(self) -> None:
         self.checkpoint = checkpoint = Checkpoint.load(self.folder.path)
-        population = self._gather()
+        self.server = server = self._set_up()
+        population = server.population
         if self.cfg.eval.local_only and len(population.sizes) > MOST_TRAINED_ALONE:
             raise FedQuadError(f"eval.local_only is for up to {MOST_TRAINED_ALONE} clients")
-        self.initial = population.replica.weights()
-        checkpoint.state.weights = checkpoint.state.weights or self.initial
         # Before the greeting, so that the workers start meanwhile.
-        self.floor = population.untrained() if self.cfg.eval.untrained else None
+        self.floor = server.scorer.untrained(server.replica) if self.cfg.eval.untrained else None
         population.greet()
         chosen = {*self.facts.get("filled_in", []), *filled_in(self.cfg, population.cfg)}
         self.facts["filled_in"] = sorted(chosen)
         self.population, self.cfg = population, population.cfg
-        stored = (checkpoint.state, checkpoint.clients, checkpoint.notes, checkpoint.kept)
-        self.server = Server(population, self.link, *stored)
         self.facts["rounds"] = checkpoint.state.round
         self._describe()
         self.note_status("running")
@@ -142,21 +142,22 @@ class _Run:
             f", going on after round {checkpoint.state.round}" if checkpoint.state.round else "",
         )  # fmt: skip
 
-    def _gather(self) -> Population:
+    def _set_up(self) -> Server:
         """Settings that a run has trained with are not called into question."""
-        cfg, record = self.cfg, self.checkpoint.population
+        cfg, checkpoint, record = self.cfg, self.checkpoint, self.checkpoint.population
+        stored: Any = (checkpoint.state, checkpoint.clients, checkpoint.notes, checkpoint.kept)
         if not record:
             check_terms(cfg.method)
         if not self.link.simulated:
             if not record:
                 refuse_partition_of_sites(cfg.partition)
-            return Sites(cfg, self.link, record)
+            return Server(*set_up_deployment(cfg, self.link, record), *stored)
         split = split_clients(cfg, load_dataset(cfg.data))
         if split.by_site and cfg.partition.name != "saved" and not record:
             refuse_partition_of_sites(cfg.partition)
-        population = VirtualClients(cfg, split, self.link, record)
+        server = Server(*set_up_simulation(cfg, split, self.link, record), *stored)
         self.facts["data_id"] = simulated_data_id(cfg, split.dataset)
-        return population
+        return server
 
     def _describe(self) -> None:
         population = self.population
@@ -168,7 +169,7 @@ class _Run:
         if not self.link.simulated:
             self.facts["data_id"] = deployed_data_id(population.record())
 
-    def _play_round(self) -> tuple[dict[str, Any], Shipped | None]:
+    def _play_round(self) -> tuple[dict[str, Any], FinalModel | None]:
         """The round's line, and the final model if that is this round's."""
         notes, final = self.checkpoint.notes, None
         if not (line := notes.get(UNSCORED)):
@@ -187,22 +188,16 @@ class _Run:
         self._save()
         return line, final
 
-    def _score(self, line: dict[str, Any]) -> Shipped | None:
-        state, notes, kept = self.checkpoint.state, self.checkpoint.notes, self.checkpoint.kept
+    def _score(self, line: dict[str, Any]) -> FinalModel | None:
+        state, notes = self.checkpoint.state, self.checkpoint.notes
         if self.cfg.eval.validation:
             line["validation"] = self.server.validate()
-        # Early stopping may ship an earlier round's model.
+        # Early stopping may end with an earlier round's model.
         last = state.round == self.cfg.rounds and notes.get("best_round") in (None, state.round)
-        if last and not self._why_untrained():
-            shipped = ship(self.population, self.link, self.checkpoint)
-            evaluation = shipped.evaluation
-        else:
-            shipped = None
-            evaluation = self.population.evaluate(state.weights, False, kept.get("centres"))
-            if evaluation.test_centres is not None:
-                kept["centres"] = evaluation.test_centres
+        final = self.server.final_model() if last and not self._why_untrained() else None
+        evaluation = final.evaluation if final else self.server.evaluate()
         line |= {key: evaluation.summary[key] for key in _PER_ROUND if key in evaluation.summary}
-        return shipped
+        return final
 
     def _save(self) -> None:
         self.checkpoint.population = self.population.record()
@@ -215,36 +210,35 @@ class _Run:
 
     def _why_untrained(self) -> str | None:
         weights = under("best", self.checkpoint.kept) or self.checkpoint.state.weights
-        return why_untrained(self.cfg, self._lines_of_the_model(), self.initial, weights)
+        return why_untrained(self.cfg, self._lines_of_the_model(), self.server.initial, weights)
 
-    def _finish(self, shipped: Shipped | None) -> dict[str, Any]:
+    def _finish(self, final: FinalModel | None) -> dict[str, Any]:
         if cause := self._why_untrained():
             raise CannotResume(cause)
-        shipped = shipped or ship(self.population, self.link, self.checkpoint)
-        results = shipped.results(self.lines, self.checkpoint.notes) | {"untrained": self.floor}
+        final = final or self.server.final_model()
+        results = results_of(final, self.lines, self.checkpoint.notes) | {"untrained": self.floor}
         if self.cfg.eval.validation and "validation" not in results:
             last = self._lines_of_the_model()[-1] if self.lines else {}
-            results["validation"] = last.get("validation") or self.population.validate(
-                self.checkpoint.state.weights
+            results["validation"] = last.get("validation") or self.server.scorer.validate(
+                self.server.model(self.checkpoint.state.weights)
             )
         if self.cfg.eval.local_only:
-            self._train_alone(results)
+            self._train_local_only(results)
         if not self.lines:
             self.folder.keep_rounds(0)
         self._describe()
         summary = self._summary("finished", **results, seconds=time.perf_counter() - self.started)
         with replacing_together(self.folder.path, last=(MODEL, CONFIG, SUMMARY)) as staging:
-            shipped.save(staging)
+            save_final_model(final, staging)
             RunFolder(staging).write_config(self.cfg)
             RunFolder(staging).write_summary(summary)
         self.finished = True
         self._write_page()
         return summary
 
-    def _train_alone(self, results: dict[str, Any]) -> None:
+    def _train_local_only(self, results: dict[str, Any]) -> None:
         population, sites = self.population, results.setdefault("sites", {})
-        alone = local_only(population, self.link, self.initial, len(self.lines))
-        for client, scores in alone.items():
+        for client, scores in local_only(self.server, len(self.lines)).items():
             row = {"train_images": int(population.sizes[client])}
             sites.setdefault(population.key(client), row)["local_only"] = scores
             words = site_in_words(sites[population.key(client)], self.facts | results)

@@ -57,7 +57,7 @@ def test_the_batch_size_that_a_refusal_names_fits_and_the_next_does_not():
 
 
 def test_a_long_round_logs_its_progress(federation, said, monkeypatch):
-    monkeypatch.setattr("fedquad_flwr.federation.pace.SECONDS", -1)
+    monkeypatch.setattr("fedquad_flwr.client.progress.SECONDS", -1)
     federation("clients=1", "participation=1", "local.batch_size=719", rounds=1)
     shares = re.findall(r"round 1: (\d+)% of 1 clients' work, about (\S+) to go", said.text)
     assert [share for share, _ in shares] == ["25", "50", "75", "100"]  # 1,438 images, two epochs

@@ -11,9 +11,11 @@ import torch
 
 from benchmarks.cuda import QUADRUPLET, method, synthetic
 from fedquad_flwr.config.schema import Config, LocalConfig, ModelConfig, RuntimeConfig
+from fedquad_flwr.federation.closed_form import ask_for_features
 from fedquad_flwr.federation.in_process import Federation
-from fedquad_flwr.federation.surveys import Survey
 from fedquad_flwr.methods import CrossEntropy
+from fedquad_flwr.queries.catalogue import WHITENING
+from fedquad_flwr.queries.exchange import Exchange
 
 needs_gpu = unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
 
@@ -126,21 +128,21 @@ class Agreement(unittest.TestCase):
         self.assertIn("diverged", line["missing"][2])
 
     @needs_gpu
-    def test_the_sums_of_a_survey_agree_with_the_cpu(self):
+    def test_the_clients_statistics_agree_with_the_cpu(self):
         cfg = replace(BASE, model=ModelConfig(readout="mirrored"))
-        for subject in ("patches", "features"):
-            sums = []
-            for device in ("cpu", "cuda"):
-                built, _ = trained(cfg, 0, device=device, precision="fp32")
-                survey = Survey(built.population, subject, [0, 1, 2], built.state.weights)
-                sums.append(survey.take(built.link, {}))
-            torch.testing.assert_close(*sums, rtol=1e-3, atol=1e-5)
+        sums = []
+        for device in ("cpu", "cuda"):
+            built, _ = trained(cfg, 0, device=device, precision="fp32")
+            population, clients = built.population, [0, 1, 2]
+            patches = Exchange(WHITENING, population, population.images(clients)).run()
+            sums.append([patches.mean, ask_for_features(population, built.replica, clients).mean])
+        torch.testing.assert_close(*sums, rtol=1e-3, atol=1e-5)
 
     @needs_gpu
     def test_by_default_the_gpu_is_used_and_learns(self):
         federation, _ = trained(replace(BASE, local=LocalConfig(batch_size=16)), rounds=8)
         self.assertEqual(federation.population.cfg.runtime.device, "cuda")
-        scores = federation.population.evaluate(federation.state.weights, True, None).summary
+        scores = federation.final_model().evaluation.summary
         self.assertGreater(scores["accuracy"]["probe"], 30)
 
     @unittest.skipIf(torch.cuda.is_available(), "the real thing can run here")

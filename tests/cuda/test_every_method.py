@@ -20,11 +20,13 @@ SETTINGS = [
 def run(folder, *overrides):
     """The run's summary, each round's loss, and the parameters of its checkpoint."""
     from fedquad_flwr.config.compose import compose
-    from fedquad_flwr.federation.messages import DirectLink
-    from fedquad_flwr.federation.worker import Worker
+    from fedquad_flwr.queries.messages import DirectLink
     from fedquad_flwr.runs.driver import drive
+    from fedquad_flwr.simulation.worker import SimulatedWorker
 
-    drive(compose([*SETTINGS, *overrides, f"output={folder}"]), DirectLink(Worker(2).handle))
+    drive(
+        compose([*SETTINGS, *overrides, f"output={folder}"]), DirectLink(SimulatedWorker(2).handle)
+    )
     summary = json.loads((folder / "summary.json").read_text())
     losses = [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").open()]
     return summary, losses, load_file(folder / "checkpoint.safetensors")["weights/parameters"]

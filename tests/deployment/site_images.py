@@ -4,9 +4,9 @@ import numpy as np
 from PIL import Image
 
 from fedquad_flwr.config.compose import compose
-from fedquad_flwr.federation.messages import DirectLink
-from fedquad_flwr.federation.worker import Worker
+from fedquad_flwr.queries.messages import DirectLink
 from fedquad_flwr.runs.driver import drive
+from fedquad_flwr.simulation.worker import SimulatedWorker
 
 CLASSES = ("cat", "dog", "owl", "猫 =x")
 SITES = {
@@ -36,4 +36,4 @@ def write_sites(root, sites=SITES):
 
 def simulate(root, output, overrides):
     cfg = compose(["data=custom", f"data.path={root}", f"output={output}", *overrides.split()])
-    return drive(cfg, DirectLink(Worker(1).handle))
+    return drive(cfg, DirectLink(SimulatedWorker(1).handle))

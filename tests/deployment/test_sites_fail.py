@@ -206,7 +206,9 @@ def test_no_score_is_reported_below_the_quorum(near, root):
     near.connect_all(root)
     for name in ("east", "west"):
         near.nodes[name].tamper = on("score", lambda reply: reply.tensors.clear())
-    with pytest.raises(FedQuadError, match="1 of 3 sites scored the model, and the quorum is 2"):
+    with pytest.raises(
+        FedQuadError, match="scoring: 1 of 3 clients delivered, and the quorum is 2"
+    ):
         near.run("rounds=0")
     assert json.loads((near.output / "summary.json").read_text())["status"] == "failed"
 

@@ -6,7 +6,8 @@ from flwr.serverapp.strategy import FedAvg
 
 from fedquad_flwr.config.schema import ServerConfig
 from fedquad_flwr.federation.server_optimizer import server_step
-from fedquad_flwr.federation.sums import BadUpdate, WeightedSum
+from fedquad_flwr.queries.messages import BadReply
+from fedquad_flwr.queries.sums import WeightedSum
 
 
 def updates(seed, count=12):
@@ -38,7 +39,7 @@ def test_bits_depend_on_neither_order_nor_grouping(seed):
 def test_a_bad_update_leaves_the_sum_as_it_was(bad):
     total = summed([{"a": torch.ones(2), "w": torch.ones(2)}], [1], 2)
     for update in (torch.tensor([1.0, bad]), torch.ones(3)):
-        with pytest.raises(BadUpdate):
+        with pytest.raises(BadReply):
             total.add({"a": torch.zeros(2), "w": update}, 1)
     assert total.mean()["a"].tolist() == [1, 1]
 

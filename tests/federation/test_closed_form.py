@@ -6,11 +6,11 @@ import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch.nn.functional import conv2d
 
-from fedquad_flwr.federation.selection import select
-from fedquad_flwr.federation.statistics import unpack_symmetric
-from fedquad_flwr.federation.surveys import Survey, whitened
+from fedquad_flwr.federation.closed_form import ask_for_features, whiten
 from fedquad_flwr.inference import load
 from fedquad_flwr.models.closed_form import discriminant
+from fedquad_flwr.participation import select
+from fedquad_flwr.queries.statistics import unpack_symmetric
 
 
 def test_the_discriminant_is_scikit_learns():
@@ -35,7 +35,7 @@ def test_feature_sums_are_the_pooled_images_less_the_small_classes(federation, l
         "local.batch_size=16",
     )
     population, clients = built.population, [1, 2, 3]
-    mean = Survey(population, "features", clients, built.state.weights).take(built.link, {})
+    mean = ask_for_features(population, built.replica, clients).mean
     train, held = population.dataset.train, [population.split.clients[c] for c in clients]
     index = [
         i for own in held for i in own if (train.labels[own] == train.labels[i]).sum() >= least
@@ -43,7 +43,7 @@ def test_feature_sums_are_the_pooled_images_less_the_small_classes(federation, l
     total = sum(map(len, held))
     assert (len(index) < total) == bool(least)
     with torch.no_grad():
-        rows = population.replica.network.read_out(torch.tensor(train.pixels[index]), "mirrored")
+        rows = built.replica.network.read_out(torch.tensor(train.pixels[index]), "mirrored")
     one_hot = torch.eye(10)[train.labels[index]]
     torch.testing.assert_close(mean["class_sums"], one_hot.T @ rows / total)
     torch.testing.assert_close(unpack_symmetric(mean["products"], 1792), rows.T @ rows / total)
@@ -51,7 +51,7 @@ def test_feature_sums_are_the_pooled_images_less_the_small_classes(federation, l
 
 def test_the_first_layer_gives_every_direction_of_a_patch_the_same_weight(federation):
     built = federation()
-    population, network = built.population, built.population.replica.network
+    population, network = built.population, built.replica.network
     index = np.concatenate(
         [population.split.clients[c] for c in select(population.cfg, population.sizes, 1)]
     )
@@ -63,7 +63,7 @@ def test_the_first_layer_gives_every_direction_of_a_patch_the_same_weight(federa
         return spectrum[-1] / spectrum[0]
 
     before = unevenness()
-    whitened(population, built.link, built.state.weights, {})
+    whiten(population, built.replica)
     assert unevenness() < 10 < 30 < before
 
 

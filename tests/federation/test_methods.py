@@ -57,8 +57,8 @@ def test_fedprocs_prototypes_are_class_means_and_respect_the_smallest_count(fede
     )
     population, [client] = built.population, built.lines[0]["clients"]
     index, train = population.split.clients[client], population.dataset.train
-    population.replica.load(built.state.weights)
-    embeddings, labels = embed(population.replica.network, train.pixels, index), train.labels[index]
+    replica = built.model(built.state.weights)
+    embeddings, labels = embed(replica.network, train.pixels, index), train.labels[index]
     counts = [(labels == label).sum() for label in range(10)]
     assert any(0 < count < 3 for count in counts) and max(counts) >= 3
     for label, prototype in enumerate(built.state.shared["prototypes"]):

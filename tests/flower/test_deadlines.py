@@ -9,9 +9,9 @@ from flwr.server.superlink.linkstate.utils import verify_message_ids
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedquad_flwr.config.compose import compose
-from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.flower import client, transport
 from fedquad_flwr.flower.records import encode_reply
+from fedquad_flwr.queries.messages import Reply, Task
 
 TIMEOUT = 60
 

@@ -10,8 +10,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 
 from fedquad_flwr.config.compose import compose
-from fedquad_flwr.federation.messages import Reply, Task
 from fedquad_flwr.flower import records
+from fedquad_flwr.queries.messages import Reply, Task
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.int64, torch.uint8, torch.bool)
 LEAVES = (None, True, 0, -3, 2**70, 0.1, "", "é", "a\nb", "\udcff", [], {}, [1, 2], [1, 0.5], ["x"])

@@ -16,7 +16,7 @@ from fedquad_flwr.cli import main
 from fedquad_flwr.config.schema import DataConfig
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.federation.coordinator import ServerState
+from fedquad_flwr.federation.round import ServerState
 from fedquad_flwr.inference import load
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.spec import ModelSpec

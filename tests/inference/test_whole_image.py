@@ -18,7 +18,7 @@ def test_a_runs_vit_sees_the_last_corner_of_an_image(tmp_path, monkeypatch):
 
     monkeypatch.setattr(timm, "create_model", untrained)
     cfg = compose(["model.backbone=timm/vit_tiny_patch16_224", "data.size=28"])
-    network = Federation(cfg, load_dataset(cfg.data)).population.replica.network
+    network = Federation(cfg, load_dataset(cfg.data)).replica.network
     save_model(tmp_path / "m.safetensors", network, None, "fp32")
     images = np.zeros((2, 28, 28), np.uint8)
     images[1, -1, -1] = 255

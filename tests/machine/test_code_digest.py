@@ -7,8 +7,8 @@ import pytest
 from fedquad_flwr import fingerprint
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.data.load import load_dataset
-from fedquad_flwr.federation.messages import Task
-from fedquad_flwr.federation.worker import Worker
+from fedquad_flwr.queries.messages import Task
+from fedquad_flwr.simulation.worker import SimulatedWorker
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_the_digest_that_a_worker_reports_follows_every_part_of_the_package(pack
 
     def reported():
         fingerprint.fingerprint.cache_clear()
-        return Worker(1).handle(hello).details["code"]
+        return SimulatedWorker(1).handle(hello).details["code"]
 
     seen = [reported()]
     (package / "data/._augment.py").write_bytes(b"\xff what macOS leaves on a shared disk")

@@ -6,7 +6,7 @@
 It runs on that release alone, and is needed only to add a case.
 """
 
-import io
+import io  # noqa: I001 (the modules of 0.2.0)
 import json
 import os
 import shutil

@@ -13,15 +13,15 @@ from pathlib import Path
 
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.config.schema import Job
-from fedquad_flwr.federation.messages import DirectLink
-from fedquad_flwr.federation.worker import Worker
+from fedquad_flwr.queries.messages import DirectLink
 from fedquad_flwr.runs.driver import drive
 from fedquad_flwr.runs.jobs import place_run
+from fedquad_flwr.simulation.worker import SimulatedWorker
 
 
 def live(cfg, tell):
     """Tells the parent when each round's training begins."""
-    worker = Worker(2)
+    worker = SimulatedWorker(2)
 
     def handle(task):
         if task.kind == "train":

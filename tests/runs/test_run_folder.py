@@ -4,9 +4,9 @@ import torch
 import yaml
 from safetensors.torch import load
 
+from fedquad_flwr.client import answers
 from fedquad_flwr.config.compose import command_line
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.federation import worker
 from fedquad_flwr.runs.folder import RunFolder
 from fedquad_flwr.runs.jobs import place_sweep
 
@@ -47,8 +47,8 @@ def test_a_run_is_never_overwritten(drive):
 def test_when_every_client_fails_the_run_stops_with_their_error(
     drive, read_run, monkeypatch, tmp_path
 ):
-    train = worker.train
-    monkeypatch.setattr(worker, "train", lambda visit: 1 / (2 - visit.round) and train(visit))
+    train = answers.train
+    monkeypatch.setattr(answers, "train", lambda visit: 1 / (2 - visit.round) and train(visit))
     with pytest.raises(FedQuadError, match=r"round 2: 0 of 4 .* ZeroDivisionError"):
         drive("rounds=3", f"output={tmp_path}/run")
     run = read_run(tmp_path / "run")
@@ -58,13 +58,13 @@ def test_when_every_client_fails_the_run_stops_with_their_error(
 
 @pytest.mark.parametrize("nodes", [1, 40])
 def test_an_update_that_is_not_finite_is_left_out_and_named(drive, monkeypatch, said, nodes):
-    victim, train = drive("rounds=1").lines[0]["clients"][1], worker.train
+    victim, train = drive("rounds=1").lines[0]["clients"][1], answers.train
 
     def poisoned(visit):
         yield from train(visit)
         visit.replica.parameters[7] = torch.nan if visit.client == victim else 0
 
-    monkeypatch.setattr(worker, "train", poisoned)
+    monkeypatch.setattr(answers, "train", poisoned)
     run = drive("rounds=1", f"runtime.nodes={nodes}")
     assert list(run.lines[0]["missing"]) == [str(victim)] and len(run.lines[0]["clients"]) == 3
     assert f"round 1: client {victim} is left out" in said.text
@@ -89,8 +89,8 @@ def test_each_client_alone_is_scored_beside_the_federation(drive):
 
 
 def test_a_client_that_cannot_train_alone_is_named(drive, monkeypatch, said):
-    train = worker.train
-    monkeypatch.setattr(worker, "train", lambda v: 1 / (v.span == 1 or v.client != 1) and train(v))
+    train = answers.train
+    monkeypatch.setattr(answers, "train", lambda v: 1 / (v.span == 1 or v.client != 1) and train(v))
     summary = drive("clients=3", "participation=1", "eval.local_only=true").summary
     assert list(summary["sites"]) == ["0", "2"]
     assert "client 1 could not train alone" in said.text and "ZeroDivisionError" in said.text

@@ -9,10 +9,10 @@ from hydra.core.plugins import Plugins
 
 from fedquad_flwr.cli import main
 from fedquad_flwr.config.compose import command_line
-from fedquad_flwr.federation.messages import DirectLink
-from fedquad_flwr.federation.worker import Worker
+from fedquad_flwr.queries.messages import DirectLink
 from fedquad_flwr.runs import driver
 from fedquad_flwr.runs.jobs import place_sweep
+from fedquad_flwr.simulation.worker import SimulatedWorker
 
 
 def save_images(path, seed):
@@ -60,7 +60,7 @@ def test_a_sweep_keeps_the_folder_that_the_first_release_gave_it():
 def test_a_sweeper_gets_validation_accuracy_from_one_simulation(
     quick, read_run, tmp_path, monkeypatch
 ):
-    scores, simulations, link = {}, [], DirectLink(Worker(2).handle)
+    scores, simulations, link = {}, [], DirectLink(SimulatedWorker(2).handle)
     real = Plugins.instantiate_sweeper
 
     class OneByOne:

@@ -11,7 +11,7 @@ from fedquad_flwr.tensors import Tensors
 
 @dataclass
 class Task:
-    kind: str  # hello, train or survey; at a real site also centres, calibrate, score, store
+    kind: str  # that of a query in `catalogue`
     cfg: Config
     spec: ModelSpec | None = None
     round: int = 0
@@ -28,19 +28,23 @@ class Reply:
     error: str | None = None
 
 
-class Round(Protocol):
-    """The server's side of a round."""
+class BadReply(Exception):
+    """A reply that must not be used. The text says why, as in "its loss has the wrong shape"."""
 
+
+class Round(Protocol):
+    """A query in flight, as its transport sees it. `Exchange` says what each member is."""
+
+    cfg: Config
     round: int
     timeout: float | None
-    cfg: Config
-    common: Tensors  # what every client gets
+    common: Tensors
 
     def plan(self) -> Iterator[Task]: ...
 
     def fold(self, task: Task, reply: Reply) -> None: ...
 
-    def finish(self) -> dict[str, Any]: ...
+    def finish(self) -> Tensors: ...
 
 
 class Link(Protocol):
@@ -59,8 +63,15 @@ class Link(Protocol):
     ) -> Iterator[tuple[Task, Reply]]:
         """Replies as they come. A task that isn't answered in time gets an error reply."""
 
-    def play(self, round_: Round) -> dict[str, Any]:
-        """Carry one round from its plan to its finish."""
+    def play(self, round_: Round) -> Tensors:
+        """As `carry`, for a round of training. On Flower, that is the Strategy's job."""
+
+
+def carry(link: Link, round_: Round) -> Tensors:
+    """Send the planned tasks, and fold in each reply as it comes. Returns the clients' mean."""
+    for task, reply in link.exchange(round_.plan(), round_.timeout):
+        round_.fold(task, reply)
+    return round_.finish()
 
 
 class DirectLink:
@@ -82,7 +93,5 @@ class DirectLink:
     ) -> Iterator[tuple[Task, Reply]]:
         return ((task, self._handle(task)) for task in tasks)
 
-    def play(self, round_: Round) -> dict[str, Any]:
-        for task, reply in self.exchange(round_.plan(), round_.timeout):
-            round_.fold(task, reply)
-        return round_.finish()
+    def play(self, round_: Round) -> Tensors:
+        return carry(self, round_)

@@ -8,11 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import Tensor
 
 from fedquad_flwr.files import numbered, write_atomically
-from fedquad_flwr.models.network import Network
-from fedquad_flwr.runs.model_file import model_bytes
 from fedquad_flwr.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -20,11 +17,14 @@ log = logging.getLogger(__name__)
 RUN_ID = "run-id"
 
 
-class SiteDisk:
+class SiteStorage:
+    """`run` tells one run, resumed or not, from every other."""
+
     def __init__(self, output: Path) -> None:
         self.output = output
 
     def put_state(self, run: str, state: Tensors) -> int:
+        """Returns a ticket for it."""
         ticket = secrets.randbits(63)
         write_atomically(self._states(run) / f"{ticket}.safetensors", save(state))
         return ticket
@@ -41,10 +41,7 @@ class SiteDisk:
             other.unlink()
         return state
 
-    def put_model(self, run: str, name: str, network: Network, centres: Tensor | None) -> None:
-        self.put_model_file(run, name, model_bytes(network, centres, "fp32"))
-
-    def put_model_file(self, run: str, name: str, content: bytes) -> None:
+    def put_model(self, run: str, name: str, content: bytes) -> None:
         """A resumed run replaces its own model. Another run of that name gets NAME_2, and so on."""
         from fedquad_flwr.runs.folder import MODEL  # loads YAML, which no other message needs
 

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from datetime import timedelta
 from typing import TypeVar
 
-from fedquad_flwr.federation.messages import Task
+from fedquad_flwr.queries.messages import Task
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ SECONDS = 15.0  # between lines, and before the first
 Result = TypeVar("Result")
 
 
-class Pace:
+class Progress:
     """`sizes` holds the images of each of the task's clients."""
 
     def __init__(self, task: Task, sizes: dict[int, int]) -> None:
@@ -27,7 +27,7 @@ class Pace:
     def watch(
         self, client: int, job: Generator[None, None, Result]
     ) -> Generator[None, None, Result]:
-        """The same job. One that trains pauses after each step, and any other at its end."""
+        """The same job. One that trains pauses after each step, and any other once."""
         size, local = self._sizes[client], self._task.cfg.local
         batches = max(1, math.ceil((size - 1) / local.batch_size))
         stride = size / (local.epochs * batches) if self._task.kind == "train" else size

@@ -5,17 +5,8 @@ import heapq
 import numpy as np
 
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.participation import clients_per_round, select
+from fedquad_flwr.participation import select
 from fedquad_flwr.seeds import generator
-
-__all__ = [
-    "MOST_THREADS",
-    "attending",
-    "balanced_groups",
-    "clients_per_round",
-    "select",
-    "threads_per_client",
-]
 
 MOST_THREADS = 8  # one small network gains little from more
 

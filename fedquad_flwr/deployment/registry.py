@@ -15,11 +15,12 @@ from fedquad_flwr.data.images.pixel_range import Range, agreed_range
 from fedquad_flwr.data.limits import MAX_CLASSES, check_count
 from fedquad_flwr.data.splits.calibration_images import choose_share, share_is_open
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.federation.messages import Link, Task
-from fedquad_flwr.federation.sums import BadUpdate
-from fedquad_flwr.federation.vetting import check_hello
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.participation import share_of
+from fedquad_flwr.queries.exchange import Exchange
+from fedquad_flwr.queries.greeting import GREETING
+from fedquad_flwr.queries.messages import Link
+from fedquad_flwr.queries.recipients import Nodes
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,9 @@ Hello = dict[str, Any]
 
 
 @dataclass
-class Site:
+class Member:
+    """What the server knows of a site."""
+
     name: str
     registered: bool  # the name is the one that the SuperLink has for its key
     train_images: int
@@ -47,14 +50,14 @@ class Site:
     reserved_images: int = 0  # for validation or held out, that it can calibrate on
 
 
-class Roster:
+class Registry:
     """A site's place in `sites` is its client id, for the whole run."""
 
     def __init__(self, cfg: Config, link: Link) -> None:
         self.cfg, self.link = cfg, link
         self.timeout = cfg.faults.round_timeout or ROUND_TIMEOUT
         self.run = secrets.token_hex(8)  # by which sites know a resumed run again
-        self.sites: list[Site] = []
+        self.sites: list[Member] = []
         self.spec: ModelSpec | None = None
         self.left_out: dict[str, str] = {}  # those who could not join, and why
         self._ask_again: dict[int, float] = {}
@@ -62,7 +65,7 @@ class Roster:
     def assemble(self) -> tuple[tuple[str, ...], int, int, np.ndarray, Range | None]:
         """Wait for the sites. Returns their classes, image size, channels, moments and range."""
         wanted = self.cfg.clients or FEWEST_SITES
-        nodes = link_nodes(self.link, wanted, self.cfg.faults.connect_timeout)
+        nodes = _wait_for_nodes(self.link, wanted, self.cfg.faults.connect_timeout)
         found, asked = list[Hello](), dict[int, str]()
         while nodes:  # more may connect while the first read their images
             found += self._greet(nodes)
@@ -88,7 +91,7 @@ class Roster:
             if by_name.setdefault(each["name"], each) is not each:
                 raise FedQuadError(f"two sites are named {each['name']!r}: give each its own name")
         found = [by_name[name] for name in sorted_names(by_name)]
-        self.sites = list(map(_site, found))
+        self.sites = list(map(_member, found))
         if share_is_open(replace(self.cfg, data=replace(data, name="custom"))):
             self._settle_calibration([each["spare_images"] for each in found])
         classes = sorted_names(name for each in found for name in each["classes"])
@@ -100,7 +103,8 @@ class Roster:
         """To resume, a quorum of the sites will do."""
         self.restore(spec, record)
         seconds = self.cfg.faults.connect_timeout
-        link_nodes(self.link, len(self.sites), seconds, at_least=self.quorum)
+        quorum = math.ceil(share_of(self.cfg.faults.quorum, len(self.sites)))
+        _wait_for_nodes(self.link, len(self.sites), seconds, at_least=quorum)
         self.admit()
 
     def restore(self, spec: ModelSpec, record: dict[str, Any] | None) -> None:
@@ -108,7 +112,7 @@ class Roster:
         self.spec = spec
         if record:
             self.run = record["run"]
-            self.sites = [replace(Site(**each), node=None) for each in record["sites"]]
+            self.sites = [replace(Member(**each), node=None) for each in record["sites"]]
 
     def admit(self) -> None:
         """Note who is away, and greet the nodes that are new: late sites and restarted ones."""
@@ -122,11 +126,7 @@ class Roster:
         new = nodes.keys() - self._ask_again.keys() - {site.node for site in self.sites}
         found = self._greet({node: nodes[node] for node in new})
         for details in sorted(found, key=lambda each: each["name"]):
-            self._seat(_site(details))
-
-    @property
-    def quorum(self) -> int:
-        return math.ceil(share_of(self.cfg.faults.quorum, len(self.sites)))
+            self._seat(_member(details))
 
     def record(self) -> dict[str, Any]:
         assert self.spec
@@ -143,7 +143,7 @@ class Roster:
             site.validation_images += images
             site.reserved_images += images
 
-    def _seat(self, site: Site) -> None:
+    def _seat(self, site: Member) -> None:
         names = [each.name for each in self.sites]
         if site.name not in names:
             self.sites.append(site)
@@ -153,6 +153,7 @@ class Roster:
         before = self.sites[place]
         if before.registered and (before.node is not None or not site.registered):
             assert site.node is not None
+            log.warning("node %d cannot join: the name %r is taken", site.node, site.name)
             self._refuse(site.node, f"node {site.node}", f"the name {site.name!r} is taken")
             return
         if before.node is not None:  # it has died, and the SuperLink has yet to notice
@@ -168,27 +169,19 @@ class Roster:
             )
 
     def _greet(self, nodes: dict[int, str]) -> list[Hello]:
-        tasks = [Task("hello", self.cfg, self.spec, node=node) for node in nodes]
-        shape, found = self.spec or self.cfg.data, []
-        for task, reply in self.link.exchange(tasks, self.timeout):
-            node = int(task.node or 0)
-            label = canonical(nodes[node]) or f"node {node}"
-            try:
-                if reply.error is not None:
-                    raise BadUpdate(reply.error)
-                check_hello(reply.details, shape.size, shape.channels)
-            except BadUpdate as error:
-                self._refuse(node, label, str(error))
-                continue
-            self.left_out.pop(label, None)
-            name = canonical(nodes[node] or reply.details["name"])
-            found.append(
-                reply.details | {"name": name, "registered": bool(nodes[node]), "node": node}
-            )
+        labelled = [(canonical(name) or f"node {node}", node) for node, name in nodes.items()]
+        asked = Nodes(self.cfg, self.spec, self.link, self.timeout, labelled)
+        greeting, found = Exchange(GREETING, asked, asked.everyone).run(), []
+        for client, (label, node) in enumerate(labelled):
+            if said := greeting.each.get(client):
+                self.left_out.pop(label, None)
+                name = canonical(nodes[node] or said["name"])
+                found.append(said | {"name": name, "registered": bool(nodes[node]), "node": node})
+            else:
+                self._refuse(node, label, greeting.missing[client])
         return found
 
     def _refuse(self, node: int, label: str, reason: str) -> None:
-        log.warning("site %r cannot join: %s", label, reason)
         self.left_out[label] = reason
         self._ask_again[node] = time.monotonic() + ASK_AGAIN_AFTER
 
@@ -198,7 +191,7 @@ class Roster:
             raise FedQuadError(f"only {len(found)} of {wanted} sites can join ({reasons})")
 
 
-def link_nodes(
+def _wait_for_nodes(
     link: Link, wanted: int, seconds: float, at_least: int | None = None
 ) -> dict[int, str]:
     """Wait until `wanted` nodes are connected. When the time is up, `at_least` will do."""
@@ -221,5 +214,5 @@ def link_nodes(
     return nodes
 
 
-def _site(details: dict[str, Any]) -> Site:
-    return Site(**{each.name: details[each.name] for each in fields(Site)})
+def _member(details: dict[str, Any]) -> Member:
+    return Member(**{each.name: details[each.name] for each in fields(Member)})

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from fedquad_flwr.queries.messages import BadReply
 from fedquad_flwr.tensors import Tensors, under
 
 SCALE = 2.0**36  # fixed point: integers add exactly
@@ -10,10 +11,6 @@ LIMIT = 2.0**25  # on a value's size, so that the sum stays within int64
 SENDERS = "senders"  # in a partial sum, the prefix for the counts of a tensor that only some had
 
 Arrays = dict[str, np.ndarray]
-
-
-class BadUpdate(Exception):
-    """An update that must not enter the sum."""
 
 
 class WeightedSum:
@@ -34,7 +31,7 @@ class WeightedSum:
         """One client's update. If it is refused, the sum is as it was."""
         check_finite(update)
         if not 0 < images <= 2 * self.planned:
-            raise BadUpdate(f"it reports {images} images")
+            raise BadReply(f"it reports {images} images")
         factor = self._factor(images)
         self._fold({name: _fixed(each.numpy(), factor) for name, each in update.items()}, images, 1)
 
@@ -88,7 +85,7 @@ class WeightedSum:
     ) -> None:
         for name, term in terms.items():
             if term.shape != self._totals.get(name, term).shape:
-                raise BadUpdate(f"its {name} has the wrong shape")
+                raise BadReply(f"its {name} has the wrong shape")
         for name, term in terms.items():
             if self._totals.setdefault(name, term) is not term:
                 self._totals[name] += term
@@ -105,7 +102,7 @@ def _fixed(values: np.ndarray, factor: np.float32) -> np.ndarray:
 def check_finite(update: Tensors) -> None:
     for name, tensor in update.items():
         if tensor.dtype != torch.float32:
-            raise BadUpdate(f"its {name} is not fp32")
+            raise BadReply(f"its {name} is not fp32")
         values = tensor.numpy()
         if not (values.max(initial=0) < LIMIT and values.min(initial=0) > -LIMIT):
-            raise BadUpdate(f"its {name.rpartition('/')[2]} diverged: not finite, or above 2^25")
+            raise BadReply(f"its {name.rpartition('/')[2]} diverged: not finite, or above 2^25")

@@ -3,39 +3,33 @@
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import NamedTuple
 
 from fedquad_flwr.client.streams import after_all_streams
-from fedquad_flwr.federation.messages import Reply, Task
-from fedquad_flwr.federation.sums import BadUpdate, WeightedSum, check_finite
+from fedquad_flwr.queries.messages import BadReply, Reply, Task
+from fedquad_flwr.queries.respond import Answer
+from fedquad_flwr.queries.sums import WeightedSum, check_finite
 from fedquad_flwr.tensors import Tensors, moved, nest, size_in_bytes
 
 WAITING_BYTES = 128 << 20
 
 
-class Outcome(NamedTuple):
-    update: Tensors
-    state: Tensors
-    images: int
-
-
-class Tally:
+class PartialSum:
     """A group replies with its fixed-point sum, and a lone client with its plain update.
 
-    Outcomes on a GPU wait to be added together, since reading one would stall every stream.
+    Answers on a GPU wait to be added together, since reading one would stall every stream.
     """
 
     def __init__(self, task: Task, explain: Callable[[Exception], str]) -> None:
         self._on_gpu, self._explain = task.cfg.runtime.device == "cuda", explain
         self._sum, self._tensors = WeightedSum(task.details["planned"]), Tensors()
         self._outcomes: dict[int, int | str] = dict.fromkeys(task.clients, "it did not train")
-        self._waiting: dict[int, Outcome] = {}
+        self._waiting: dict[int, Answer] = {}
         self._bytes, self._lock = 0, threading.Lock()
 
-    def add(self, client: int, outcome: Outcome) -> None:
+    def add(self, client: int, answer: Answer) -> None:
         with self._lock:
-            self._waiting[client] = outcome
-            self._bytes += size_in_bytes(outcome.update) + size_in_bytes(outcome.state)
+            self._waiting[client] = answer
+            self._bytes += size_in_bytes(answer.values) + size_in_bytes(answer.state)
             if not self._on_gpu or self._bytes > WAITING_BYTES:
                 self._settle()
 
@@ -52,14 +46,14 @@ class Tally:
         with after_all_streams() if self._on_gpu else nullcontext():
             self._take(waiting)
 
-    def _take(self, waiting: dict[int, Outcome]) -> None:
-        pairs = [(outcome.update, outcome.images) for outcome in waiting.values()]
+    def _take(self, waiting: dict[int, Answer]) -> None:
+        pairs = [(answer.values, answer.images) for answer in waiting.values()]
         summed = len(pairs) > 1 and self._sum.add_at_once(pairs)
-        for client, (update, state, images) in waiting.items():
+        for client, (update, _, state, images) in waiting.items():
             try:
                 if not summed:
                     self._add_one(moved(update, "cpu"), images)
-            except BadUpdate as error:
+            except BadReply as error:
                 self.refuse(client, error)
             else:
                 self._tensors |= nest(f"state/{client}", moved(state, "cpu"))

@@ -1,0 +1,92 @@
+"""What one client computes from its training images. Each job pauses to let others run."""
+
+from collections.abc import Callable, Generator
+from dataclasses import astuple
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from fedquad_flwr.client.executors import Executor
+from fedquad_flwr.client.host import Host, stream_of
+from fedquad_flwr.client.loop import train
+from fedquad_flwr.client.store import ImageStore
+from fedquad_flwr.client.visit import ClientVisit
+from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.evaluation.embed import embed
+from fedquad_flwr.evaluation.geometry import geometry, subsample
+from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.queries.messages import Task
+from fedquad_flwr.queries.respond import Answer
+from fedquad_flwr.queries.statistics import class_sums, feature_means, patch_means
+from fedquad_flwr.tensors import Tensors, nest, under
+
+GEOMETRY_IMAGES = 1000
+
+
+class Order(NamedTuple):
+    """A task, with what its clients have in common on their device."""
+
+    task: Task
+    host: Host
+    dataset: Dataset
+    store: ImageStore
+    weights: Tensors
+    shared: Tensors
+    states: Tensors  # named CLIENT/NAME, on the CPU
+
+
+Work = Generator[None, None, Answer]
+
+
+def training(order: Order, client: int, executor: Executor) -> Work:
+    task, host, dataset, store, weights, shared, states = order
+    index, kept = (
+        host.images_of(task, dataset, client),
+        host.load_state(task, under(client, states)),
+    )
+    visit = ClientVisit(
+        task.cfg, executor.replica, store, index, stream_of(host, dataset, index, client),
+        task.round, dict(weights), dict(shared), {k: store.upload(t) for k, t in kept.items()},
+        recorder=executor.recorder, span=task.details.get("span", 1),
+    )  # fmt: skip
+    yield from train(visit)
+    if task.details.get("geometry") and not host.at_site:
+        visit.report("geometry", _geometry(executor.replica, dataset))
+    # What a visit holds is overwritten by the executor's next.
+    state = {k: t.clone() for k, t in visit.state.items()} if executor.recorder else visit.state
+    return answer_of(visit, host.store_state(task, state))
+
+
+def answer_of(visit: ClientVisit, state: Tensors) -> Answer:
+    """The trained model, and what the method's terms have reported."""
+    update, covered = nest("reported", visit.reported) | nest("weights", visit.weights()), None
+    if visit.by_class:
+        covered = partial(class_sums, visit.by_class, visit.labels, visit.classes)
+    return Answer(update, covered, state, len(visit.index))
+
+
+def statistics(order: Order, client: int, executor: Executor) -> Work:
+    """For whitening or for the read-out."""
+    task, store = order.task, order.store
+    index = order.host.images_of(task, order.dataset, client)
+    means: Callable[..., Tensors] = patch_means
+    if task.kind == "read_out":
+        executor.replica.load(order.weights)
+        means = partial(feature_means, task.cfg.model.readout)
+    batches = store.batches(index, task.cfg.local.batch_size)
+    yield
+    covered = partial(
+        means, executor.replica.network, batches, torch.from_numpy(store.labels[index])
+    )
+    return Answer({}, covered, images=len(index))
+
+
+WORK = {"train": training, "whiten": statistics, "read_out": statistics}
+
+
+def _geometry(replica: Replica, dataset: Dataset) -> torch.Tensor:
+    index = subsample(len(dataset.test), GEOMETRY_IMAGES)
+    embeddings = embed(replica.network, dataset.test.pixels, index)
+    found = geometry(embeddings, torch.tensor(dataset.test.labels[index], device=replica.device))
+    return torch.tensor([value or 0.0 for value in astuple(found)])  # 0: fully collapsed

@@ -1,0 +1,92 @@
+"""Serves the clients that a task names side by side, with their images and models resident."""
+
+import threading
+import time
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from fedquad_flwr.client.answers import WORK, Order
+from fedquad_flwr.client.device import choose_device, choose_precision
+from fedquad_flwr.client.executors import Executor, Replicas, threads
+from fedquad_flwr.client.host import Host
+from fedquad_flwr.client.partial_sum import PartialSum
+from fedquad_flwr.client.progress import Progress
+from fedquad_flwr.client.store import ImageStore
+from fedquad_flwr.client.streams import Streams
+from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.queries.messages import Reply, Task
+from fedquad_flwr.queries.respond import Release
+from fedquad_flwr.tensors import moved, under
+
+
+class Worker:
+    """Several tasks may be in it at once."""
+
+    def __init__(self, cores: int, host: Host) -> None:
+        self.cores, self.host = cores, host
+        self._lock = threading.Lock()
+        self._replicas = lru_cache(8)(Replicas)
+        self._streams = lru_cache(8)(Streams)
+        self._stores: dict[tuple[Any, ...], ImageStore] = {}
+
+    def hardware(self, task: Task) -> dict[str, Any]:
+        """Its part of the greeting."""
+        device = choose_device(task.cfg.runtime.device)
+        precision = choose_precision(task.cfg.runtime.precision, device)
+        return {"device": device, "precision": precision, "cores": self.cores}
+
+    def serve(self, task: Task, release: Release) -> Reply:
+        """For a task whose kind is in `WORK`: the sum of its clients' released answers."""
+        if task.cfg.runtime.device == "cuda":  # one task at a time, and always on one thread
+            return threads(1, 1).submit(self._attend_all, task, release).result()
+        return self._attend_all(task, release)
+
+    def replicas(self, task: Task) -> Replicas:
+        runtime = task.cfg.runtime
+        seed = task.cfg.seed if task.cfg.model.frozen else 0  # all other weights are sent
+        with self._lock:
+            return self._replicas(task.spec, seed, runtime.device, runtime.precision == "bf16")
+
+    def _attend_all(self, task: Task, release: Release) -> Reply:
+        runtime, work, order = task.cfg.runtime, WORK[task.kind], self._order(task)
+        total, started, seconds = PartialSum(task, self.host.explain), time.perf_counter(), [0.0]
+        sizes = {c: len(self.host.images_of(task, order.dataset, c)) for c in task.clients}
+        progress = Progress(task, sizes)
+
+        def attend(client: int, executor: Executor) -> Iterator[None]:
+            began = time.perf_counter()
+            try:
+                answer = release((yield from progress.watch(client, work(order, client, executor))))
+            except Exception as error:
+                total.refuse(client, error)
+            else:
+                seconds.append(time.perf_counter() - began)
+                total.add(client, answer)
+
+        if runtime.device == "cuda":
+            self._streams(self.replicas(task)).serve(attend, sizes, task.cfg)
+            reply, seconds = total.reply(), [time.perf_counter() - started]  # they ran all at once
+        else:
+            each = runtime.threads or 1
+            # The server allows fewer executors than cores where more wouldn't fit in memory.
+            executors = min(max(1, self.cores // each), task.details.get("executors", self.cores))
+            self.replicas(task).on_threads(attend, task.clients, threads(executors, each))
+            reply = total.reply()
+        reply.details["seconds"] = sum(seconds)
+        return reply
+
+    def _order(self, task: Task) -> Order:
+        device, dataset = task.cfg.runtime.device, self.host.dataset(task)
+        weights, shared = (
+            moved(under(part, task.tensors), device) for part in ("weights", "shared")
+        )
+        store, states = self._store(dataset, device), under("state", task.tensors)
+        return Order(task, self.host, dataset, store, weights, shared, states)
+
+    def _store(self, dataset: Dataset, device: str) -> ImageStore:
+        key = (dataset.folder, dataset.classes, device)
+        with self._lock:
+            if key not in self._stores:
+                self._stores = {key: ImageStore(dataset.train, device)}
+            return self._stores[key]

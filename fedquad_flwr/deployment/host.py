@@ -1,0 +1,130 @@
+"""A real site's images and state, which only its own operator can name."""
+
+import logging
+import socket
+from dataclasses import asdict, replace
+from hashlib import sha256
+
+import numpy as np
+import torch
+
+from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
+from fedquad_flwr.data.dataset import Dataset, some, sorted_names
+from fedquad_flwr.data.load import load_dataset
+from fedquad_flwr.data.splits.calibration_images import SITE_MIN_CLASS_COUNT
+from fedquad_flwr.data.splits.holdout import hold_out
+from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, for_the_server
+from fedquad_flwr.deployment.storage import SiteStorage
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.privacy.threshold import Threshold
+from fedquad_flwr.queries.messages import BadReply, Task
+from fedquad_flwr.seeds import generator
+from fedquad_flwr.tensors import Tensors, moved
+
+log = logging.getLogger(__name__)
+
+NO_MANIFEST = "data.columns and data.images are for"  # in the refusal of folders and .npz files
+
+
+class SiteHost:
+    """The `Host` of one client."""
+
+    at_site = True
+
+    def __init__(self, settings: SiteSettings) -> None:
+        self.settings, self.storage = settings, SiteStorage(settings.output)
+        self.id = digest(f"{socket.gethostname()}{settings.data_path}")
+        self.lost_state = False
+        self._loaded: dict[str, Dataset] = {}
+
+    def threshold(self, task: Task) -> Threshold:
+        asked = task.cfg.privacy.min_class_count
+        return Threshold(max(SITE_MIN_CLASS_COUNT, self.settings.min_class_count, asked))
+
+    def explain(self, error: Exception) -> str:
+        return str(error) if isinstance(error, BadReply) else for_the_server(error)
+
+    def dataset(self, task: Task) -> Dataset:
+        dataset = self.own_dataset(task)
+        if task.spec is None:
+            return dataset
+        if new := sorted_names(set(dataset.classes) - set(task.spec.classes)):
+            raise Refusal(f"it has classes that no site had before round 1: {some(new)}")
+        return dataset.relabelled(task.spec.classes)
+
+    def images_of(self, task: Task, dataset: Dataset, client: int) -> np.ndarray:
+        index, least = np.flatnonzero(~self.held_out(task, dataset)), self.threshold(task).least
+        if len(index) < least:
+            raise Refusal(f"it has fewer than {least} training images")
+        return index
+
+    def held_out(self, task: Task, dataset: Dataset) -> np.ndarray:
+        """The mask of the images for validation, or else for calibration, as in a simulation."""
+        settings, rng = task.cfg.eval, generator(task.cfg.seed, "validation")
+        mask = hold_out(dataset.train.labels, dataset.train.groups, settings.validation, rng)
+        if settings.calibrate and settings.calibration_share and not settings.validation:
+            holder = self.threshold(task).holder(dataset)
+            mask[holder.spare(settings.calibration_share, task.cfg.seed)] = True
+        return mask
+
+    def load_state(self, task: Task, sent: Tensors) -> Tensors:
+        if "ticket" not in sent:
+            return {}
+        kept = self.storage.get_state(f"{task.details['run']}-{self.id}", int(sent["ticket"]))
+        self.lost_state = kept is None
+        return kept or {}
+
+    def store_state(self, task: Task, state: Tensors) -> Tensors:
+        """The state stays here, and the server's checkpoint holds a ticket for it.
+
+        An optimiser's moments show the last few images, and a method may keep a row per image.
+        """
+        if not state:
+            return {}
+        ticket = self.storage.put_state(f"{task.details['run']}-{self.id}", moved(state, "cpu"))
+        return {"ticket": torch.tensor(ticket)}
+
+    def own_dataset(self, task: Task) -> Dataset:
+        """With its own classes. The server says how images are read, but never where they are."""
+        asked, shape = task.cfg.data, task.spec or task.cfg.data
+        cfg = DataConfig(
+            "custom", str(self.settings.data_path), shape.size, shape.channels, asked.test_fraction,
+            columns=ColumnsConfig(**asdict(asked.columns) | self.settings.columns),
+            images=self.settings.images,
+            range=list(shape.range) if shape.range else None,
+            rules=asked.rules,
+        )  # fmt: skip
+        if repr(cfg) not in self._loaded:
+            try:
+                dataset = self._load(cfg)
+            except (FedQuadError, OSError) as error:
+                log.error("%s", error)
+                raise Refusal("its data cannot be read; the site's log says why") from error
+            self._check(task, dataset)
+            self._loaded[repr(cfg)] = dataset
+        return self._loaded[repr(cfg)]
+
+    def _load(self, cfg: DataConfig) -> Dataset:
+        """The run's columns are for the sites that have a manifest, and this one may not."""
+        try:
+            return load_dataset(cfg)
+        except FedQuadError as error:
+            if NO_MANIFEST not in str(error):
+                raise
+        return load_dataset(replace(cfg, columns=ColumnsConfig(**self.settings.columns)))
+
+    def _check(self, task: Task, dataset: Dataset) -> None:
+        if task.spec and dataset.range and not task.spec.range:
+            raise Refusal("its images aren't 8-bit, as those of all sites before round 1 were")
+        if task.cfg.data.columns.label and "label" not in self.settings.columns:
+            # Class names are sent, so a server could ask for a column of patients' names.
+            sizes = np.bincount(dataset.train.labels, minlength=len(dataset.classes))
+            if np.median(sizes) < self.threshold(task).least:
+                raise Refusal(
+                    "most values in data.columns.label are too rare to be sent as classes: "
+                    "its operator can allow that with label-column in --node-config"
+                )
+
+
+def digest(text: str, digits: int = 8) -> str:
+    return sha256(text.encode(errors="replace")).hexdigest()[:digits]

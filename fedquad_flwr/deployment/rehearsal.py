@@ -1,0 +1,63 @@
+"""Terms declare nothing, so the server learns what they report by a step on made-up images."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fedquad_flwr.client.answers import answer_of
+from fedquad_flwr.client.loop import train
+from fedquad_flwr.client.store import ImageStore
+from fedquad_flwr.client.visit import ClientVisit
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.dataset import Images
+from fedquad_flwr.federation.model import initial_replica
+from fedquad_flwr.methods.build import build_terms
+from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.privacy.threshold import Threshold
+from fedquad_flwr.queries.messages import BadReply, Task
+from fedquad_flwr.tensors import Tensors, under
+
+
+class Rehearsal:
+    def __init__(self, cfg: Config, spec: ModelSpec) -> None:
+        self._cfg = replace(cfg, local=replace(cfg.local, epochs=1))
+        self._replica, self._latest = initial_replica(spec, cfg.seed), (0, dict[str, torch.Size]())
+        # Our terms report the same on every visit. Others' may go by a client's state or images.
+        terms = build_terms(cfg.method)
+        self._reports_vary = any(not type(t).__module__.startswith("fedquad_flwr.") for t in terms)
+        labels = np.array([0, 0, 1, len(spec.classes) - 1])
+        shape = (len(labels), spec.size, spec.size, spec.channels)
+        pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+        self._store = ImageStore(Images(pixels, labels), "cpu")
+
+    def check(self, task: Task, update: Tensors) -> None:
+        """Raise BadReply unless a site's terms could have reported this for the task."""
+        if self._latest[0] != task.round:
+            self._latest = task.round, self._rehearse(task)
+        expected = self._latest[1]
+        found = {name: t.shape for name, t in update.items() if _is_report(name)}
+        names = expected.keys() & found if self._reports_vary else expected.keys() | found
+        if wrong := [name for name in sorted(names) if expected.get(name) != found.get(name)]:
+            raise BadReply(f"its {wrong[0]} is not what the method reports")
+        if under("class_sums", update).keys() != under("class_counts", update).keys():
+            raise BadReply("its sums and counts by class don't match")
+
+    def _rehearse(self, task: Task) -> dict[str, torch.Size]:
+        """A first visit, and for terms that may vary also one with its state."""
+        shapes, state = dict[str, torch.Size](), Tensors()
+        index = np.arange(len(self._store.labels))
+        for _ in range(min(task.round, 2) if self._reports_vary else 1):
+            sent = under("weights", task.tensors), under("shared", task.tensors)
+            visit = ClientVisit(
+                self._cfg, self._replica, self._store, index, 0, task.round, *sent, state
+            )
+            list(train(visit))
+            values, covered, state, _ = answer_of(visit, visit.state)
+            values |= covered(Threshold(0)) if covered else {}
+            shapes |= {name: t.shape for name, t in values.items() if _is_report(name)}
+        return shapes
+
+
+def _is_report(name: str) -> bool:
+    return name.startswith(("reported/", "class_sums/", "class_counts/"))

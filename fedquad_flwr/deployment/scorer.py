@@ -1,0 +1,129 @@
+"""A deployment's scores. Its server has no images, so it asks the sites for counts."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedquad_flwr.data.dataset import some
+from fedquad_flwr.deployment.population import RemoteClients
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation import metrics
+from fedquad_flwr.evaluation.calibration import no_confidence_sums
+from fedquad_flwr.federation.scorer import Evaluation, Scorer
+from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.queries.catalogue import CALIBRATION, CENTRES, SCORING
+from fedquad_flwr.queries.exchange import Exchange
+from fedquad_flwr.queries.statistics import class_means
+from fedquad_flwr.tensors import Tensors, nest
+
+log = logging.getLogger(__name__)
+
+
+class RemoteScorer(Scorer):
+    def __init__(self, population: RemoteClients) -> None:
+        super().__init__(population.cfg, population.spec.classes)
+        self.population, self.registry = population, population.registry
+        self._without_centre: list[str] = []
+
+    def evaluate(
+        self, model: Replica, final: bool, previous: Tensor | None, unseen: Sequence[int] = ()
+    ) -> Evaluation:
+        """The `final` model is also stored at each site."""
+        spec, sent = model.network.spec, self._for_everyone(model)
+        sites, details = self.registry.sites, dict[str, Any]()
+        summary: dict[str, Any] = {"separation": None, "embedding": None}
+        if final:
+            reserved = sum(site.reserved_images for site in sites)
+            measure = partial(self._confidence_sums, spec, sent)
+            found = self.calibrate(reserved, bool(self.cfg.eval.calibration_share), unseen, measure)
+            summary["calibration"] = found
+            details = {"calibration": found, "final": Path(str(self.cfg.output)).name}
+        images = {client: site.test_images for client, site in enumerate(sites)}
+        scored = Exchange(SCORING, self.population, images, sent, details, spec=spec).run()
+        total = scored.sums | {"confusion": _confusion(scored)}
+        summary = metrics.summarise(total, spec, self.positive, self.cfg.eval.scores) | summary
+        summary["sites"] = {}
+        for client, site in enumerate(sites):
+            said = scored.each.get(client, {})
+            summary["sites"][site.name] = {
+                "train_images": site.train_images,
+                "test_images": site.test_images,
+                "accuracy": metrics.accuracy(said["confusion"]) if said else None,
+                "has_model": said.get("stored", False),
+            }
+            if final and not said.get("stored"):
+                log.warning(
+                    "site %r lacks the final model: resume the run to send it again", site.name
+                )
+        analysis = {f"confusion_{'head' if spec.head else 'centres'}": total["confusion"].numpy()}
+        return Evaluation(summary, analysis, train_centres=sent.get("centres"))
+
+    def validate(self, model: Replica) -> float:
+        sent, details, spec = self._for_everyone(model), {"validation": True}, model.network.spec
+        images = {client: site.validation_images for client, site in enumerate(self.registry.sites)}
+        scored = Exchange(SCORING, self.population, images, sent, details, spec=spec).run()
+        return metrics.accuracy(_confusion(scored)) or 0.0
+
+    def score_local(self, model: Replica, client: int) -> dict[str, float | None]:
+        """One site's model is never sent to another."""
+        sent, own = self._classifier(model, [client]), None
+        if "centres" not in sent or not sent["centres"].isnan().all():
+            query, images = replace(SCORING, quorum=False), self.registry.sites[client].test_images
+            scored = Exchange(
+                query, self.population, {client: images}, sent, spec=model.network.spec
+            )
+            own = metrics.accuracy(_confusion(scored.run()))
+        return {"own": own, "all": None}
+
+    def _classifier(self, model: Replica, clients: Iterable[int]) -> Tensors:
+        """What a site needs to classify: the weights, and without a head these clients' class
+        centres. A class that none of them released has a row of NaN."""
+        spec, sent = model.network.spec, nest("weights", model.weights())
+        if spec.head:
+            return sent
+        mean = Exchange(CENTRES, self.population, self.population.images(clients), sent).run().mean
+        none = torch.full((len(spec.classes), spec.embedding), torch.nan)
+        return sent | {"centres": class_means(mean).get("centres", none)}
+
+    def _for_everyone(self, model: Replica) -> Tensors:
+        self.population.refresh()
+        sent = self._classifier(model, range(len(self.registry.sites)))
+        if "centres" in sent:
+            self._check_centres(sent["centres"].isnan().any(1).tolist())
+        return sent
+
+    def _check_centres(self, absent: list[bool]) -> None:
+        classes = self.population.spec.classes
+        names = [name for name, lacks in zip(classes, absent, strict=True) if lacks]
+        why = "no site that answered has privacy.min_class_count images"
+        if all(absent):
+            raise FedQuadError(f"a method without a head needs class centres, but {why} of a class")
+        if names and names != self._without_centre:
+            log.warning("%s can never be predicted: %s of each", some(names), why)
+        self._without_centre = names
+
+    def _confidence_sums(
+        self, spec: ModelSpec, sent: Tensors, clients: Sequence[int] | None
+    ) -> Tensors:
+        """Of these sites' training images, or for None of all sites' reserved images."""
+        # A few validation images may only now be enough to release, beside held-out ones.
+        reserved = {
+            client: site.reserved_images + site.min_class_count
+            for client, site in enumerate(self.registry.sites)
+            if site.reserved_images
+        }
+        images = reserved if clients is None else self.population.images(clients)
+        details = {"reserved": clients is None}
+        exchange = Exchange(CALIBRATION, self.population, images, sent, details, spec=spec)
+        return no_confidence_sums() | exchange.run().sums
+
+
+def _confusion(scored: Exchange) -> Tensor:
+    return sum((each["confusion"] for each in scored.each.values()), torch.zeros(1, 1).long())

@@ -1,0 +1,34 @@
+"""What a `Server` needs for a run at real sites."""
+
+import logging
+from typing import Any
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.deployment.population import RemoteClients
+from fedquad_flwr.deployment.registry import Registry
+from fedquad_flwr.deployment.scorer import RemoteScorer
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.federation.model import initial_replica, model_spec
+from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.queries.messages import Link
+
+log = logging.getLogger(__name__)
+
+
+def set_up_deployment(
+    cfg: Config, link: Link, record: dict[str, Any] | None
+) -> tuple[RemoteClients, RemoteScorer, Replica]:
+    """Waits for the sites. `record` is the registry's, from a resumed run's checkpoint."""
+    if cfg.eval.local_models:
+        raise FedQuadError("eval.local_models needs pooled test images, so only a simulation")
+    if cfg.data.path:
+        log.warning("data.path is not used: each site names its own images")
+    registry = Registry(cfg, link)
+    if record:
+        spec = ModelSpec.from_json(record["spec"])
+        registry.reassemble(spec, record)
+    else:
+        spec = registry.spec = model_spec(cfg, *registry.assemble())
+    population = RemoteClients(cfg, registry, spec)
+    return population, RemoteScorer(population), initial_replica(spec, cfg.seed)

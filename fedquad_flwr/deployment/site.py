@@ -1,0 +1,174 @@
+"""A real site: how it answers each query. docs/privacy.md lists all that it sends."""
+
+import copy
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedquad_flwr.client.answers import WORK
+from fedquad_flwr.client.device import cuda_fault
+from fedquad_flwr.client.memory import clients_that_fit
+from fedquad_flwr.client.worker import Worker
+from fedquad_flwr.data.dataset import Images
+from fedquad_flwr.data.splits.calibration_images import TENTH, share_is_open, size_of
+from fedquad_flwr.deployment.host import SiteHost, digest
+from fedquad_flwr.deployment.node_config import Refusal, SiteSettings
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation import calibration, metrics
+from fedquad_flwr.evaluation.classifiers import classifier
+from fedquad_flwr.evaluation.embed import embed
+from fedquad_flwr.hardware import cores
+from fedquad_flwr.models.network import Network
+from fedquad_flwr.privacy.threshold import Threshold
+from fedquad_flwr.queries.messages import Reply, Task
+from fedquad_flwr.queries.respond import Answer, Release, respond
+from fedquad_flwr.queries.statistics import class_sums
+from fedquad_flwr.runs.model_file import model_bytes
+from fedquad_flwr.tensors import Tensors, nest, under
+
+log = logging.getLogger(__name__)
+
+
+class Site:
+    """Serves one message: Flower starts a process for each."""
+
+    def __init__(self, settings: SiteSettings) -> None:
+        self.settings, self.host = settings, SiteHost(settings)
+        self.worker = Worker(cores(), self.host)
+        self._handlers = dict.fromkeys(WORK, self.worker.serve) | {
+            "hello": self._greet,
+            "train": self._train,
+            "centres": self._centres,
+            "calibrate": self._calibrate,
+            "score": self._score,
+            "store": self._store,
+        }
+
+    def handle(self, task: Task) -> Reply:
+        threads = self.settings.threads or task.cfg.runtime.threads
+        runtime = replace(task.cfg.runtime, threads=threads, memory=self.settings.memory)
+        data = replace(task.cfg.data, name="custom")  # a site's images are never published ones
+        cfg = replace(task.cfg, runtime=runtime, data=data)
+        task = replace(task, cfg=cfg, clients=task.clients[:1])
+        return respond(task, self.host, self._handlers[task.kind])
+
+    def _greet(self, task: Task, _release: Release) -> Reply:
+        if task.cfg.runtime.device == "cuda" and cuda_fault():
+            raise Refusal("runtime.device=cuda, but it has no working GPU")
+        host, threshold = self.host, self.host.threshold(task)
+        host.dataset(task)  # refuses classes that the model lacks
+        dataset = host.own_dataset(task)
+        _, size, _, channels = dataset.train.pixels.shape
+        holder, held_out = threshold.holder(dataset), host.held_out(task, dataset)
+        spare = holder.spare(TENTH, task.cfg.seed) if share_is_open(task.cfg) else ()
+        said = {
+            "name": self.settings.name or f"site-{host.id}",
+            "machine": digest(socket.gethostname()),
+            "data": digest(dataset.folder.name, 16),
+            "classes": list(dataset.classes),
+            "size": size,
+            "channels": channels,
+            "range": list(dataset.range or ()),
+            "moments": dataset.moments.tolist(),
+            "train_images": len(host.images_of(task, dataset, 0)),
+            "test_images": len(dataset.test),
+            "validation_images": int(held_out.sum()),
+            "reserved_images": size_of(holder.reserved(held_out)),
+            "spare_images": len(spare),
+            "min_class_count": threshold.least,
+        }
+        return Reply(self.worker.hardware(task) | said)
+
+    def _train(self, task: Task, release: Release) -> Reply:
+        images = len(self.host.images_of(task, self.host.dataset(task), 0))
+        with self.worker.replicas(task).borrow() as replica:
+            try:
+                clients_that_fit(task.cfg, replica.network, images)
+            except FedQuadError as error:  # it names no file
+                how = "memory=GB in its --node-config"
+                raise Refusal(str(error).replace("runtime.memory=GB", how)) from error
+        reply = self.worker.serve(task, release)
+        reply.details["lost_state"] = self.host.lost_state
+        return reply
+
+    def _centres(self, task: Task, release: Release) -> Reply:
+        dataset = self.host.dataset(task)
+        index = self.host.images_of(task, dataset, 0)
+        _, embeddings, labels = self._embed(task, dataset.train, index)
+        sums = partial(class_sums, {"centres": embeddings}, labels, len(dataset.classes))
+        return Reply({"outcomes": [len(index)]}, nest("update", release(Answer({}, sums)).values))
+
+    def _calibrate(self, task: Task, release: Release) -> Reply:
+        """Sums over its reserved images or, if it never trained, over its training images."""
+
+        def sums(threshold: Threshold) -> Tensors:
+            host, dataset = self.host, self.host.dataset(task)
+            holder = threshold.holder(dataset)
+            if task.details["reserved"]:
+                selection = holder.reserved(host.held_out(task, dataset))
+            else:
+                selection = holder.releasable([(dataset.train, host.images_of(task, dataset, 0))])
+            with self._network(task) as network:
+                return calibration.confidence_sums(network, task.tensors.get("centres"), selection)
+
+        return Reply(tensors=release(Answer({}, sums)).values)
+
+    def _score(self, task: Task, release: Release) -> Reply:
+        """Counts on the test or the validation images. The final model is also stored here."""
+        dataset, centres = self.host.dataset(task), task.tensors.get("centres")
+        images, index = dataset.test, np.arange(len(dataset.test))
+        if task.details.get("validation"):
+            images, index = dataset.train, np.flatnonzero(self.host.held_out(task, dataset))
+        network, embeddings, labels = self._embed(task, images, index)
+        if final := "final" in task.details:
+            network.spec = calibration.with_calibration(network.spec, task.details["calibration"])
+
+        def counts(threshold: Threshold) -> Tensors:
+            released = threshold.holder(dataset).releasable([(images, index)])
+            return metrics.count(
+                classifier(network, centres), network.spec, embeddings, labels, final=final,
+                released=released[0][1] if released else index[:0], min_class_count=threshold.least,
+            )  # fmt: skip
+
+        tensors = release(Answer({}, counts)).values
+        if not final:
+            return Reply(tensors=tensors)
+        return Reply({"stored": self._put(task, model_bytes(network, centres, "fp32"))}, tensors)
+
+    def _store(self, task: Task, _release: Release) -> Reply:
+        """The model file of a run that ended while this site was away."""
+        if not self._put(task, task.tensors["file"].numpy().tobytes()):
+            raise Refusal("it cannot store it; the site's log says why")
+        return Reply()
+
+    def _put(self, task: Task, model: bytes) -> bool:
+        try:
+            self.host.storage.put_model(task.details["run"], task.details["final"], model)
+        except OSError as error:
+            log.error("The final model cannot be stored: %s", error)
+            return False
+        return True
+
+    @contextmanager
+    def _network(self, task: Task) -> Iterator[Network]:
+        """With the task's weights, and in fp32, as `fedquad predict` computes."""
+        cfg = replace(task.cfg, runtime=replace(task.cfg.runtime, precision="fp32"))
+        torch.set_num_threads(cfg.runtime.threads or 1)
+        with self.worker.replicas(replace(task, cfg=cfg)).borrow() as replica:
+            replica.load(under("weights", task.tensors))
+            yield replica.network
+
+    def _embed(
+        self, task: Task, images: Images, index: np.ndarray
+    ) -> tuple[Network, Tensor, Tensor]:
+        """A copy of the network, and the images' embeddings and labels, all on the CPU."""
+        with self._network(task) as network:
+            embeddings = embed(network, images.pixels, index).cpu()
+            return copy.deepcopy(network).cpu(), embeddings, torch.tensor(images.labels[index])

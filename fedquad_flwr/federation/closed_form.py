@@ -1,0 +1,88 @@
+"""Layers that are solved from the clients' statistics: the whitened first, and the classifier."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from fedquad_flwr.data.dataset import some
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.threads import side_by_side
+from fedquad_flwr.federation.model import initial_replica
+from fedquad_flwr.federation.population import Population
+from fedquad_flwr.federation.sampling import attending
+from fedquad_flwr.models.closed_form import discriminant, whitening_filters
+from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.queries.catalogue import READ_OUT, WHITENING
+from fedquad_flwr.queries.exchange import Exchange
+from fedquad_flwr.queries.statistics import unpack_symmetric
+from fedquad_flwr.seeds import generator
+from fedquad_flwr.tensors import nest
+
+log = logging.getLogger(__name__)
+
+_TOO_FEW = "no client has privacy.min_class_count images of any class"
+
+
+def whiten(population: Population, model: Replica) -> dict[str, int]:
+    """Make the model's first layer whiten the patches of the first round's clients.
+
+    Returns the bytes that were sent.
+    """
+    clients, _ = attending(population.cfg, population.sizes, 1)
+    if not clients:
+        return {}
+    exchange = Exchange(WHITENING, population, population.images(clients)).run()
+    mean = exchange.mean
+    if not mean["share"]:
+        raise FedQuadError(f"model.whiten: {_TOO_FEW}")
+    patch, products = (mean[name].double() / mean["share"] for name in ("patch", "products"))
+    covariance = products - patch.outer(patch)
+    filters = model.network.get_parameter("backbone.conv1.weight").detach()
+    found = whitening_filters(covariance, len(filters), generator(population.cfg.seed, "whitening"))
+    filters.copy_(found.view(filters.shape))
+    return exchange.bytes
+
+
+def ask_for_features(population: Population, model: Replica, clients: list[int]) -> Exchange:
+    spec, readout = population.spec, population.cfg.model.readout
+    blank = torch.zeros(1, spec.size, spec.size, spec.channels, dtype=torch.uint8)
+    with torch.no_grad():
+        details = {
+            "features": model.network.eval().read_out(blank.to(model.device), readout).shape[1]
+        }
+    weights = nest("weights", model.weights())
+    return Exchange(READ_OUT, population, population.images(clients), weights, details).run()
+
+
+def with_read_out(
+    population: Population, model: Replica, clients: list[int]
+) -> tuple[Replica, dict[str, int]]:
+    """The model's backbone under a linear discriminant, and the bytes that were sent.
+
+    It is solved from the sums of these clients' features. No label skew can bias it, since the
+    sums are those of the pooled images.
+    """
+    cfg, spec = population.cfg, population.spec
+    if cfg.model.readout == "none" or not clients:
+        return model, {}
+    log.info("solving the final classifier from the feature sums of %d clients", len(clients))
+    exchange = ask_for_features(population, model, clients)
+    sums, shares = exchange.mean["class_sums"], exchange.mean["class_counts"][:, 0]
+    if not shares.any():
+        raise FedQuadError(f"model.readout: {_TOO_FEW}")
+    if unseen := [name for name, share in zip(spec.classes, shares, strict=True) if not share]:
+        log.warning(
+            "no client reported the classes %s, so the model never predicts them", some(unseen)
+        )
+    products = unpack_symmetric(exchange.mean["products"], sums.shape[1])
+    # On one thread, so that its bits don't depend on the cores.
+    solve = partial(discriminant, sums, shares, products)
+    [layers] = side_by_side(solve, [exchange.sum.images], sums.device)
+    spec = replace(
+        spec, readout=cfg.model.readout, head=True, embedding=len(layers["embedding.bias"])
+    )
+    solved = initial_replica(spec, cfg.seed, model.device.type, model.network.bf16)
+    solved.network.load_state_dict(model.network.backbone.state_dict(prefix="backbone.") | layers)
+    return solved, exchange.bytes

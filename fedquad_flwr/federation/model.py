@@ -1,0 +1,43 @@
+"""The model that a run begins with."""
+
+import numpy as np
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.dataset import normalisation, some
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.methods.build import build_terms
+from fedquad_flwr.models.backbones import fitted_size, pretrained_normalisation
+from fedquad_flwr.models.network import initial_network
+from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.models.spec import ModelSpec
+
+
+def model_spec(
+    cfg: Config,
+    classes: tuple[str, ...],
+    size: int,
+    channels: int,
+    moments: np.ndarray,
+    range_: tuple[float, ...] | None,
+) -> ModelSpec:
+    if len(classes) < 2:
+        raise FedQuadError(f"training needs two classes or more, and the data has {some(classes)}")
+    model, head = cfg.model, any(term.needs_head for term in build_terms(cfg.method))
+    mean, std = pretrained_normalisation(model.backbone, channels) or normalisation(moments)
+    return ModelSpec(
+        model.backbone,
+        model.embedding,
+        head,
+        model.frozen,
+        classes,
+        size,
+        channels,
+        mean,
+        std,
+        range=range_,
+        backbone_size=None if cfg.data.rules == 1 else fitted_size(model.backbone, size, channels),
+    )
+
+
+def initial_replica(spec: ModelSpec, seed: int, device: str = "cpu", bf16: bool = False) -> Replica:
+    return Replica(initial_network(spec, seed), device, bf16)

@@ -1,0 +1,94 @@
+"""How a run's models are scored: by the server in a simulation, or with the help of real sites."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.dataset import some
+from fedquad_flwr.data.splits.calibration_images import FEWEST
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.calibration import fit, no_confidence_sums
+from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.tensors import Tensors
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Evaluation:
+    summary: dict[str, Any]  # plain values, under the names of summary.json
+    analysis: dict[str, np.ndarray] = field(default_factory=dict)
+    test_centres: Tensor | None = None
+    train_centres: Tensor | None = None
+
+
+class Scorer(ABC):
+    """Each `model` that it is given holds the weights to be scored."""
+
+    def __init__(self, cfg: Config, classes: tuple[str, ...]) -> None:
+        name = cfg.eval.positive_class
+        if name is not None and (len(classes) != 2 or name not in classes):
+            raise FedQuadError(
+                f"eval.positive_class={name} must be one of two classes, and they are "
+                f"{some(classes)}"
+            )
+        self.cfg, self.positive = cfg, 1 if name is None else classes.index(name)
+
+    @abstractmethod
+    def evaluate(
+        self, model: Replica, final: bool, previous: Tensor | None, unseen: Sequence[int] = ()
+    ) -> Evaluation:
+        """On the test images. `previous` is the last evaluation's `test_centres`.
+
+        The `final` model is calibrated first. `unseen` lists the clients that never trained it.
+        """
+
+    @abstractmethod
+    def validate(self, model: Replica) -> float:
+        """The accuracy on the validation images."""
+
+    @abstractmethod
+    def score_local(self, model: Replica, client: int) -> dict[str, float | None]:
+        """The accuracy of a model that one client trained, on its `own` test images and `all`."""
+
+    def untrained(self, model: Replica) -> dict[str, Any] | None:
+        """The scores of such a network before any training, where they can be had."""
+        return None
+
+    def calibrate(
+        self,
+        reserved: int,
+        held_out: bool,
+        unseen: Sequence[int],
+        measure: Callable[[Sequence[int] | None], Tensors],
+    ) -> dict[str, Any]:
+        """The `calibration` entry of summary.json.
+
+        It uses the `reserved` images if they are enough, and else those of the `unseen` clients.
+        `held_out` says whether any were taken from the training images. `measure` gives the total
+        `confidence_sums` of some clients' training images, or for None of the reserved images.
+        """
+        uncalibrated = fit(no_confidence_sums()) | {"source": None, "images": 0}
+        if not self.cfg.eval.calibrate:
+            return uncalibrated
+        if reserved >= FEWEST:
+            held_out = held_out and not self.cfg.eval.validation
+            source, sums = "held-out images" if held_out else "validation images", measure(None)
+        else:
+            source, sums = "clients that never trained", measure(unseen)
+        found, images = fit(sums), int(sums["images"])
+        if found["temperature"] is None:
+            log.info(
+                "the model is uncalibrated: that takes %d images that it wasn't trained on, and "
+                "there are %d (docs/calibration.md says which images count)",
+                FEWEST, images,
+            )  # fmt: skip
+            return uncalibrated
+        log.info("calibrated on %s (%s images)", source, f"{images:,}")
+        return found | {"source": source, "images": images}

@@ -1,0 +1,1 @@
+"""What protects the images behind a client's answers."""

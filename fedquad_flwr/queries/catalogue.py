@@ -1,0 +1,119 @@
+"""Every query, and so all that can leave a client. docs/privacy.md explains each field."""
+
+import math
+from functools import partial
+
+from fedquad_flwr.evaluation.calibration import ERROR_BINS, ONE, POWERS, TEMPERATURES
+from fedquad_flwr.evaluation.metrics import BINS, confusion_shape
+from fedquad_flwr.queries.declaration import Combine, Field, Query
+from fedquad_flwr.queries.greeting import GREETING
+from fedquad_flwr.queries.messages import Task
+from fedquad_flwr.tensors import under
+
+MEAN, SUM, EACH = Combine.MEAN, Combine.SUM, Combine.EACH
+
+
+def axes(task: Task) -> dict[str, int]:
+    """The lengths of the axes that fields name."""
+    if task.spec is None:
+        return {}
+    classes, features = len(task.spec.classes), task.details.get("features", 0)
+    return {name: len(vector) for name, vector in under("weights", task.tensors).items()} | {
+        "classes": classes,
+        "predictions": confusion_shape(classes)[1],
+        "embedding": task.spec.embedding,
+        "patch": 9 * task.spec.channels,
+        "features": features,
+        "pairs of features": features * (features + 1) // 2,
+    }
+
+
+def _is_bool(value: object) -> bool:
+    return isinstance(value, bool)
+
+
+def _is_duration(value: object) -> bool:
+    return isinstance(value, float) and 0 <= value < math.inf
+
+
+def _is_final(task: Task) -> bool:
+    return "final" in task.details
+
+
+def _is_final_and_binary(task: Task) -> bool:
+    return _is_final(task) and axes(task)["classes"] == 2
+
+
+_covered = partial(Field, thresholded=True)
+
+# For each of a task's clients, its number of images or else why it failed.
+_OUTCOMES = Field("outcomes", EACH, accepts=lambda value: isinstance(value, list))
+_SECONDS = Field("seconds", EACH, accepts=_is_duration)
+
+TRAINING = Query("train", "training", (
+    _OUTCOMES,
+    _SECONDS,
+    Field("weights/parameters", MEAN, ("parameters",)),
+    Field("weights/buffers", MEAN, ("buffers",)),
+    Field("weights/counters", MEAN, ("counters",)),
+    Field("reported/loss", MEAN, ()),
+    Field("reported/quadruplet_share", MEAN, (), optional=True),
+    # What terms pass to `visit.report` and to `visit.report_by_class`.
+    Field("reported/*", MEAN, optional=True),
+    _covered("class_sums/*", MEAN, ("classes", None), optional=True),
+    _covered("class_counts/*", MEAN, ("classes", 1), sensitivity=1, optional=True),
+    # A real site keeps its state, and the server keeps that of virtual clients.
+    Field("state/*/ticket", EACH, (), optional=True, only="site"),
+    Field("lost_state", EACH, accepts=_is_bool, only="site"),
+    Field("state/*", EACH, optional=True, only="simulation"),
+    Field("senders/*", MEAN, optional=True, only="simulation"),  # see `WeightedSum.partial`
+))  # fmt: skip
+
+WHITENING = Query("whiten", "the sums of patches", (
+    _OUTCOMES,
+    _SECONDS,
+    _covered("patch", MEAN, ("patch",)),
+    _covered("products", MEAN, ("patch", "patch")),
+    _covered("share", MEAN, (), sensitivity=1),
+))  # fmt: skip
+
+READ_OUT = Query("read_out", "the sums of features", (
+    _OUTCOMES,
+    _SECONDS,
+    _covered("class_sums", MEAN, ("classes", "features")),
+    _covered("class_counts", MEAN, ("classes", 1), sensitivity=1),
+    _covered("products", MEAN, ("pairs of features",)),
+))  # fmt: skip
+
+# The rest are for real sites. A simulation's server has the images, and computes the same itself.
+
+CENTRES = Query("centres", "the class centres", (
+    _OUTCOMES,
+    _covered("class_sums/centres", MEAN, ("classes", "embedding")),
+    _covered("class_counts/centres", MEAN, ("classes", 1), sensitivity=1),
+), quorum=False)  # fmt: skip
+
+_WAYS = (len(POWERS), len(TEMPERATURES))
+CALIBRATION = Query("calibrate", "calibration", (
+    _covered("images", SUM, (), sensitivity=1),
+    _covered("right", SUM, (), sensitivity=1, over="images"),
+    _covered("confidences", SUM, _WAYS, sensitivity=ONE, norm=math.inf, over="images"),
+    _covered("errors", SUM, _WAYS, sensitivity=ONE, norm=math.inf, over="images"),
+), quorum=False)  # fmt: skip
+
+SCORING = Query("score", "scoring", (
+    Field("confusion", EACH, ("classes", "predictions"), sensitivity=1),
+    _covered("images", SUM, (), sensitivity=1, when=_is_final),
+    _covered(
+        "gaps", SUM, (ERROR_BINS,), sensitivity=ONE, signed=True, over="images", when=_is_final
+    ),
+    _covered("histograms", SUM, (2, BINS), sensitivity=1, when=_is_final_and_binary),
+    Field("stored", EACH, accepts=_is_bool, when=_is_final),
+))  # fmt: skip
+
+STORING = Query("store", "sending the model", (), quorum=False, failure="still lacks it")
+
+QUERIES = {
+    query.kind: query
+    for query in (GREETING, TRAINING, WHITENING, READ_OUT, CENTRES, CALIBRATION, SCORING, STORING)
+}

@@ -1,0 +1,84 @@
+"""The first query: a node says what hardware it has, and a real site also what images."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fedquad_flwr.data import limits
+from fedquad_flwr.data.images.pixel_range import check_range
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.queries.declaration import Combine, Field, Query
+from fedquad_flwr.queries.messages import Task
+
+
+def _whole(low: int, high: int = limits.MAX_IMAGES) -> Callable[[Any], bool]:
+    return lambda value: type(value) is int and low <= value <= high
+
+
+def _is_name(value: Any) -> bool:
+    """JSON can carry half of a surrogate pair, which no file can hold."""
+    whole = isinstance(value, str) and value.encode(errors="replace").decode() == value
+    return whole and 0 < len(value) <= 1000
+
+
+def _are_classes(value: Any) -> bool:
+    listed = isinstance(value, list) and 0 < len(value) <= limits.MAX_CLASSES
+    return listed and all(map(_is_name, value))
+
+
+def _is_range(value: Any) -> bool:
+    try:
+        check_range(value)
+    except (FedQuadError, TypeError):
+        return False
+    return isinstance(value, list)
+
+
+def _are_moments(rows: Any) -> bool:
+    """Three rows with a column for each channel: the pixels' count, sum and sum of squares."""
+    if not isinstance(rows, list) or len(rows) != 3:
+        return False
+    return all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows) and all(
+        _whole(1, limits.MAX_IMAGES * limits.MAX_SIZE**2)(count)
+        and _whole(0, 255 * count)(total)
+        and _whole(0, 255 * total)(squares)
+        for count, total, squares in zip(*rows, strict=True)
+    )
+
+
+def _contradiction(task: Task, said: dict[str, Any]) -> str | None:
+    if "code" in said:  # a simulation's worker, which describes no images
+        return None
+    asked = task.spec or task.cfg.data
+    agrees = {
+        "size": asked.size in (None, said["size"]),
+        "channels": asked.channels in (None, said["channels"]),
+        "spare_images": said["spare_images"] < said["train_images"],
+        "moments": len(said["moments"][0]) == said["channels"],
+    }
+    return next((name for name in agrees if not agrees[name]), None)
+
+
+_plain = partial(Field, combine=Combine.EACH)
+_site = partial(_plain, only="site")
+
+GREETING = Query("hello", "greeting", (
+    _plain("device", accepts=("cpu", "cuda").__contains__),
+    _plain("precision", accepts=("fp32", "bf16").__contains__),
+    _plain("cores", accepts=_whole(1, 1 << 20)),
+    _plain("code", accepts=_is_name, only="simulation"),  # a digest of the worker's package
+    _site("name", accepts=_is_name),
+    _site("machine", accepts=_is_name),
+    _site("data", accepts=_is_name),
+    _site("classes", accepts=_are_classes),
+    _site("size", accepts=_whole(limits.MIN_SIZE, limits.MAX_SIZE)),
+    _site("channels", accepts=_whole(1, limits.MAX_CHANNELS)),
+    _site("range", accepts=_is_range),
+    _site("moments", accepts=_are_moments),
+    _site("train_images", accepts=_whole(1)),
+    _site("test_images", accepts=_whole(0)),
+    _site("validation_images", accepts=_whole(0)),
+    _site("reserved_images", accepts=_whole(0)),
+    _site("spare_images", accepts=_whole(0)),
+    _site("min_class_count", accepts=_whole(1)),
+), quorum=False, failure="cannot join", contradiction=_contradiction)  # fmt: skip

@@ -1,0 +1,106 @@
+"""Statistics of a client's images that average over clients, and how the server reads them."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import unfold
+
+from fedquad_flwr.evaluation.products import linear
+from fedquad_flwr.models.network import Network
+from fedquad_flwr.privacy.threshold import Threshold
+from fedquad_flwr.tensors import Tensors, nest, under
+
+
+def class_sums(rows: Tensors, labels: Tensor, classes: int, threshold: Threshold) -> Tensors:
+    """Sum a row for each image by class. The sums and counts are per image, so they average.
+
+    A small class is zeros, as if the client had none.
+    """
+    shares = threshold.shares(labels, classes)
+    sums = {name: _by_class(shares * each, labels, classes) for name, each in rows.items()}
+    # Each sum has counts of its own, since other clients may not report all the same names.
+    counts = {name: _by_class(shares, labels, classes) for name in rows}
+    return nest("class_sums", sums) | nest("class_counts", counts)
+
+
+def class_means(mean: Tensors) -> Tensors:
+    """From the average of the clients' `class_sums`. A class that nobody reported is NaN."""
+    return {
+        name: sums / mean[f"class_counts/{name}"]
+        for name, sums in under("class_sums", mean).items()
+    }
+
+
+def patch_means(
+    network: Network, batches: Iterable[Tensor], labels: Tensor, threshold: Threshold
+) -> Tensors:
+    """Of the first layer's 3x3 patches, and of their outer products."""
+
+    def of_batch(pixels: Tensor, _labels: Tensor, shares: Tensor) -> Tensors:
+        patches = unfold(network.normalised(pixels), 3).mT
+        weighted = patches * (shares[..., None] / patches.shape[1])
+        products = (weighted.mT @ patches).sum(0)
+        return {"patch": weighted.sum((0, 1)), "products": products, "share": shares.sum()}
+
+    return _summed(of_batch, network, batches, labels, threshold)
+
+
+def feature_means(
+    readout: str, network: Network, batches: Iterable[Tensor], labels: Tensor, threshold: Threshold
+) -> Tensors:
+    """Of the read-out's features by class, and of their outer products' upper triangle."""
+    classes = len(network.spec.classes)
+
+    def of_batch(pixels: Tensor, labels: Tensor, shares: Tensor) -> Tensors:
+        rows = network.eval().read_out(pixels, readout)
+        weighted = shares * rows
+        return {
+            "products": linear(weighted.T.contiguous(), rows.T),
+            "class_sums": _by_class(weighted, labels, classes),
+            "class_counts": _by_class(shares, labels, classes),
+        }
+
+    totals = _summed(of_batch, network, batches, labels, threshold)
+    square = totals["products"]
+    return totals | {
+        "products": square.flatten().index_select(0, _upper(len(square), square.device))
+    }
+
+
+def unpack_symmetric(packed: Tensor, side: int) -> Tensor:
+    upper = packed.new_zeros(side * side).put_(_upper(side, packed.device), packed).view(side, -1)
+    return upper + upper.triu(1).T
+
+
+@torch.no_grad()
+def _summed(
+    of_batch: Callable[[Tensor, Tensor, Tensor], Tensors],
+    network: Network,
+    batches: Iterable[Tensor],
+    labels: Tensor,
+    threshold: Threshold,
+) -> Tensors:
+    """The total of `of_batch(pixels, labels, shares)` over a client's batches."""
+    labels, start, totals = labels.to(network.mean.device), 0, Tensors()
+    shares = threshold.shares(labels, len(network.spec.classes))
+    for pixels in batches:
+        part, start = slice(start, start + len(pixels)), start + len(pixels)
+        found = of_batch(pixels.to(labels.device), labels[part], shares[part])
+        totals = {name: totals[name].add_(found[name]) for name in totals} or found
+    return totals
+
+
+def _by_class(rows: Tensor, labels: Tensor, classes: int) -> Tensor:
+    zeros = rows.new_zeros(classes, rows.shape[1])
+    if rows.is_cuda:  # where index_add_ adds in any order, as index_put_ does on the CPU
+        return zeros.index_put_((labels,), rows, accumulate=True)
+    return zeros.index_add_(0, labels, rows)
+
+
+@cache
+def _upper(side: int, device: torch.device) -> Tensor:
+    """The places of a square's upper triangle."""
+    return torch.tensor(np.flatnonzero(~np.tri(side, k=-1, dtype=bool)), device=device)

@@ -1,0 +1,97 @@
+"""Virtual clients, as the server sees them: the parts of a split, dealt out to workers."""
+
+import copy
+import hashlib
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fedquad_flwr.client.memory import clients_that_fit
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.splits.partition import Split
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.federation.population import Population
+from fedquad_flwr.federation.sampling import MOST_THREADS, balanced_groups, threads_per_client
+from fedquad_flwr.fingerprint import fingerprint
+from fedquad_flwr.hardware import cores
+from fedquad_flwr.models.network import Network
+from fedquad_flwr.queries.exchange import Exchange
+from fedquad_flwr.queries.greeting import GREETING
+from fedquad_flwr.queries.messages import Link, Task
+from fedquad_flwr.queries.recipients import Nodes
+
+
+class VirtualClients(Population):
+    def __init__(
+        self, cfg: Config, split: Split, link: Link, network: Network, record: dict[str, Any] | None
+    ) -> None:
+        self.cfg, self.split, self.link, self.spec = copy.deepcopy(cfg), split, link, network.spec
+        self.dataset, self.sizes, self.timeout = (
+            split.dataset,
+            split.sizes,
+            cfg.faults.round_timeout,
+        )
+        owners = hashlib.sha256(split.owners.tobytes()).hexdigest()
+        self._record = {"data": self.dataset.folder.name, "split": owners}
+        if record not in (None, self._record):
+            raise FedQuadError("the images or their split have changed since this run began")
+        self.cfg.clients, self._messages = len(self.sizes), 1
+        self.cfg.eval.calibration_share = split.calibration_share
+        self._at_once = clients_that_fit(cfg, network, int(self.sizes.max()), refuse=record is None)
+        # Where fewer clients fit in memory than there are cores, each gets more threads.
+        self._short_of_memory = network.mean.is_cpu and self._at_once < cores()
+        spare = min(cores() // self._at_once, MOST_THREADS) if self._short_of_memory else 1
+        threads = max(threads_per_client(cfg, self.sizes, cores()), spare)
+        self.cfg.runtime.threads = cfg.runtime.threads or threads
+
+    def greet(self) -> None:
+        """Have the workers find the data, and settle the device and the precision."""
+        count, runtime = self.link.workers(), self.cfg.runtime
+        nodes = Nodes(
+            self.cfg, None, self.link, self.cfg.faults.connect_timeout, [("", None)] * count
+        )
+        query, details = replace(GREETING, failure=None), {"folder": str(self.dataset.folder)}
+        greeting = Exchange(query, nodes, nodes.everyone, {}, details).run()
+        if greeting.missing:
+            raise FedQuadError(next(iter(greeting.missing.values())))
+        workers = greeting.each.values()
+        if any(each["code"] != fingerprint() for each in workers):
+            raise FedQuadError("a worker runs other FedQuad code than the server does")
+        runtime.device = min(each["device"] for each in workers)
+        runtime.precision = max(each["precision"] for each in workers)
+        # Clients with many threads need more cores than their worker's own.
+        room = sum(each["cores"] for each in workers) // (runtime.threads or 1)
+        self._messages = max(len(self.link.nodes()), min(count, room))
+        if runtime.device == "cuda":  # only the clients of one message share a GPU
+            self._messages = count
+
+    def groups(self, clients: list[int], most: int) -> list[list[int]]:
+        count = max(self._messages, math.ceil(len(clients) / most))
+        if self._short_of_memory:
+            count = min(count, self._at_once)
+        return balanced_groups(clients, self.sizes, count)
+
+    def address(self, task: Task) -> Task:
+        task.details["folder"] = str(self.dataset.folder)
+        if self._short_of_memory:
+            task.details["executors"] = self._at_once // min(self._at_once, self._messages)
+        for client in task.clients:
+            task.tensors[f"index/{client}"] = torch.tensor(self.split.clients[client])
+        return task
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "mode": "simulation",
+            "test_images": len(self.dataset.test),
+            "device": self.cfg.runtime.device,
+            "precision": self.cfg.runtime.precision,
+            "min_class_count": self.cfg.privacy.min_class_count,
+        }
+
+    def record(self) -> dict[str, Any]:
+        return self._record
+
+    def key(self, client: int) -> str:
+        return self.dataset.sites[client] if self.split.by_site else str(client)

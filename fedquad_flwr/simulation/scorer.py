@@ -1,0 +1,126 @@
+"""A simulation's scores. Its server has all the images, so it asks no client."""
+
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.splits.calibration_images import Selection, size_of
+from fedquad_flwr.data.splits.partition import Split
+from fedquad_flwr.data.splits.partition_file import HELD_OUT
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation import calibration
+from fedquad_flwr.evaluation.probe import check_probe
+from fedquad_flwr.evaluation.score import Scores, score
+from fedquad_flwr.federation.model import initial_replica
+from fedquad_flwr.federation.scorer import Evaluation, Scorer
+from fedquad_flwr.files import write_atomically
+from fedquad_flwr.fingerprint import fingerprint
+from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.tensors import Tensors
+
+
+class PooledScorer(Scorer):
+    def __init__(self, cfg: Config, split: Split) -> None:
+        super().__init__(cfg, split.dataset.classes)
+        self.split, self.dataset = split, split.dataset
+        if "probe" in cfg.eval.scores:
+            check_probe(len(self.dataset.classes), cfg.model.embedding)
+        if not len(self.dataset.test):
+            raise FedQuadError(
+                "the data has no test images (copies of training images don't count): add some, "
+                "or raise data.test_fraction"
+            )
+
+    def evaluate(
+        self, model: Replica, final: bool, previous: Tensor | None, unseen: Sequence[int] = ()
+    ) -> Evaluation:
+        def measure(clients: Sequence[int] | None) -> Tensors:
+            parts = [
+                calibration.confidence_sums(model.network, scores.train_centres, each)
+                for each in self._calibration_images(clients)
+            ]
+            return calibration.total(parts, calibration.no_confidence_sums())
+
+        split, settings = self.split, self.cfg.eval
+        scores = self._score(model, split.train, final or settings.full, settings.scores)
+        if final:
+            reserved = sum(map(size_of, self._calibration_images(None)))
+            found = self.calibrate(reserved, len(split.validation) > 0, unseen, measure)
+            spec = calibration.with_calibration(model.network.spec, found)
+            summary = scores.summary(previous, spec) | {"calibration": found}
+        else:
+            summary = scores.summary(previous)
+        if split.by_site:
+            rows = scores.by_site(self.dataset.sites, self.dataset.test.sites)
+            summary["sites"] = {
+                name: {"train_images": int(size), **row}
+                for size, (name, row) in zip(split.sizes, rows.items(), strict=True)
+            }
+        analysis = scores.analysis() | {"split": split.counts}
+        return Evaluation(summary, analysis, scores.test_centres, scores.train_centres)
+
+    def validate(self, model: Replica) -> float:
+        held_out: Any = {"test": self.dataset.train, "test_index": self.split.validation}
+        return self._score(model, self.split.train, **held_out).accuracy()
+
+    def score_local(self, model: Replica, client: int) -> dict[str, float | None]:
+        scores, names = self._score(model, self.split.clients[client]), self.dataset.sites
+        rows = scores.by_site(names, self.dataset.test.sites)
+        own = rows[names[client]]["accuracy"] if self.split.by_site else None
+        return {"own": own, "all": scores.accuracy()}
+
+    def untrained(self, model: Replica) -> dict[str, Any]:
+        """It is the same for every method, so it is kept in the cache."""
+        spec, device, bf16 = (
+            replace(model.network.spec, head=True),
+            model.device,
+            model.network.bf16,
+        )
+        code, asked = fingerprint(), sorted(self.cfg.eval.scores)
+        key = hashlib.sha256(repr((spec, self.cfg.seed, device, bf16, code, asked)).encode())
+        key.update(self.split.train.tobytes())
+        path = self.dataset.folder / f"untrained-{key.hexdigest()[:32]}.json"
+        if path.exists():
+            floor = json.loads(path.read_bytes())
+        else:
+            with_head = initial_replica(spec, self.cfg.seed, device.type, bf16)
+            floor = self._score(with_head, self.split.train, True, asked).summary()
+            with suppress(OSError):  # a shared cache may be read-only
+                write_atomically(path, json.dumps(floor))
+        if not model.network.spec.head:
+            floor["accuracy"]["head"] = floor["balanced_accuracy"]["head"] = None
+        return {k: floor[k] for k in ("accuracy", "balanced_accuracy", "separation", "embedding")}
+
+    def _score(
+        self,
+        model: Replica,
+        train: np.ndarray,
+        full: bool = False,
+        scores: Collection[str] = (),
+        **on: Any,
+    ) -> Scores:
+        """A model without a head can be scored only by way of the training images."""
+        network, full = model.network, full or not model.network.spec.head
+        return score(
+            network, self.dataset, train, full=full, scores=scores, positive=self.positive, **on
+        )
+
+    def _calibration_images(self, clients: Sequence[int] | None) -> list[Selection]:
+        """The releasable training images of these clients, or for None the reserved ones."""
+        split, train, least = self.split, self.dataset.train, self.cfg.privacy.min_class_count
+        holders = split.holders(least)
+        if clients is None:
+            held_out = split.owners == HELD_OUT
+            return [holder.reserved(held_out) for holder in holders]
+        if split.by_site:
+            return [holders[each].releasable([(train, split.clients[each])]) for each in clients]
+        # There may be a million virtual clients, so their images are taken together.
+        rows = np.flatnonzero(np.isin(split.owners, clients))
+        return [[(train, rows[split.counts[split.owners[rows], train.labels[rows]] >= least])]]
