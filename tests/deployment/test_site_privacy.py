@@ -1,5 +1,6 @@
 """What leaves a site is what docs/privacy.md lists."""
 
+import fnmatch
 import re
 import socket
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from site_images import write_site
 
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.queries.catalogue import QUERIES
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -62,6 +64,20 @@ def test_scores_of_a_small_class_stay_at_the_site(near, root, tmp_path):
     assert sent(near, "rare", "histograms")[0].sum(1).tolist() == [0, 5]
 
 
+def listed():
+    """By query, the page's fields, each with whether the threshold covers it."""
+    sections = re.findall(r"^### .*\(`(\w+)`\)$([^#]*)", PAGE.read_text(), re.MULTILINE)
+    row = re.compile(r"^\| `(\S+)` \|.*\| ?(yes)? \|$", re.MULTILINE)
+    return {kind: {name: bool(yes) for name, yes in row.findall(text)} for kind, text in sections}
+
+
+def test_the_page_lists_the_declared_fields():
+    assert listed() == {
+        kind: {each.name: each.thresholded for each in query.fields if each.only != "simulation"}
+        for kind, query in QUERIES.items()
+    }
+
+
 def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
     (
         near.connect(root / "east", registered=False),
@@ -73,9 +89,11 @@ def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
     near.output = tmp_path / "calibrated"
     near.run("rounds=0")
     replies = [reply for _, _, reply in near.traffic]
-    names = {key.split("/")[-1] for reply in replies for key in (*reply.details, *reply.tensors)}
-    table = "".join(re.findall(r"^\|[^|]*\|([^|]*)\|", PAGE.read_text(), re.MULTILINE))
-    assert names == set(re.findall(r"`(\w+)`", table))
+    for kind in ("hello", "train", "whiten", "read_out", "centres", "calibrate", "score"):
+        of_kind = [reply for _, task, reply in near.traffic if task.kind == kind]
+        names = {key.removeprefix("update/") for r in of_kind for key in (*r.details, *r.tensors)}
+        matching = [set(fnmatch.filter(names, pattern)) for pattern in listed()[kind]]
+        assert all(matching) and set().union(*matching) == names, kind
     assert {each.numel() for each in sent(near, "b", "ticket")} == {1}
     words = repr([(reply.details, reply.error) for reply in replies])
     assert not re.search(rf"patient|hospital|east|/|\b{re.escape(socket.gethostname())}\b", words)
