@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
     from fedquad_flwr.inference.inputs import pictures
 
     keep_freed_memory()
-    model = load(args.run)
+    model = load(args.run, backbone=args.backbone)
     if args.output:
         paths, embeddings = model.embed(args.paths)
         np.savez(content := io.BytesIO(), paths=paths, embeddings=embeddings)

@@ -18,6 +18,8 @@ def main(argv: list[str]) -> None:
     from fedquad_flwr.inference.evaluate import evaluate
 
     keep_freed_memory()
-    result = evaluate(load(args.run), Path(args.run), args.path, args.positive)
+    result = evaluate(
+        load(args.run, backbone=args.backbone), Path(args.run), args.path, args.positive
+    )
     with standard_output() as out:
         print(json.dumps(result, indent=2, ensure_ascii=False), file=out)

@@ -17,5 +17,5 @@ def main(argv: list[str]) -> None:
     from fedquad_flwr.inference.model import load, model_path
 
     output = args.output or model_path(args.run).with_suffix(".onnx")
-    export_onnx(load(args.run, "cpu"), output)
+    export_onnx(load(args.run, "cpu", args.backbone), output)
     print(f"Wrote {output}")

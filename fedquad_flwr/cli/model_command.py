@@ -11,6 +11,9 @@ from typing import TextIO
 def model_parser(command: str, description: str | None, paths: bool) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"fedquad {command}", description=description)
     parser.add_argument("run", metavar="RUN", help="a run's folder, or a model.safetensors")
+    parser.add_argument(
+        "--backbone", metavar="MODULE.CLASS", help="your own backbone's class, to be imported"
+    )
     if paths:
         parser.add_argument(
             "paths", metavar="PATH", nargs="+", help="an image, a folder, a manifest or an .npz"

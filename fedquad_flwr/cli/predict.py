@@ -10,7 +10,7 @@ def main(argv: list[str]) -> None:
     from fedquad_flwr.inference import Prediction, load
 
     keep_freed_memory()
-    predictions = load(args.run).predictions(args.paths)
+    predictions = load(args.run, backbone=args.backbone).predictions(args.paths)
     with standard_output() as out:
         write_rows(out, [Prediction._fields])
         write_rows(out, ((path, label, round(share, 6)) for path, label, share in predictions))

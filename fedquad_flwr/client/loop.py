@@ -1,6 +1,7 @@
 """The local loop. Every method trains through it."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import reduce
 from operator import add
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fedquad_flwr.client.optimizer import Optimizer
 from fedquad_flwr.client.plan import Plan, PlannedBatch
+from fedquad_flwr.client.randomness import Part, Randomness
 from fedquad_flwr.client.visit import ClientVisit
 from fedquad_flwr.methods import Step, Term
 from fedquad_flwr.methods.build import build_terms
@@ -23,33 +25,50 @@ def train(visit: ClientVisit) -> Iterator[None]:
     It pauses after each step, so that one thread can keep many clients going on a GPU.
     """
     cfg, replica = visit.cfg, visit.replica
-    local, terms = cfg.local, build_terms(cfg.method)
+    # The user's own terms are named with their module, and may use PyTorch's generator.
+    own_terms = any("." in term["type"] for term in cfg.method["terms"].values())
+    parts: set[Part] = {*visit.drawing, "terms"} if own_terms else visit.drawing
+    during = Randomness(parts, visit.rng, replica.device).during
+    with during("terms"):
+        local, terms = cfg.local, build_terms(cfg.method)
     plan = Plan(cfg, visit.store, visit.index, max(term.partners for term in terms), visit.rng)
     # Keep BatchNorm's running statistics equally fresh, however many passes a step makes.
     replica.train(bn_momentum=1 - (1 - cfg.model.bn_momentum) ** (1 / plan.passes))
     optimizer = Optimizer(local, replica.parameters, under("optimizer", visit.state), visit.hold)
     total = visit.hold(replica.parameters.new_zeros(()))
-    for term in terms:
-        term.begin(visit)
+    shared = replica.flat["parameters"]  # terms never see the local ones, which follow these
+    shared_gradient = replica.gradient[: len(shared)]
+    with during("terms"):
+        for term in terms:
+            term.begin(visit)
+    replayable = all(term.replayable for term in terms)
+    # A generator can't be seeded in a recording, and replayable terms promise not to draw.
+    in_step: Any = nullcontext if replayable and visit.recorder else during
 
     def take_step(packed: Tensor) -> None:
-        step = _forward(visit, PlannedBatch.unpack(packed, plan.passes), plan.partners)
-        loss = reduce(add, (_weighted(term, step) for term in terms))
-        replica.differentiate(loss)
-        for term in terms:
-            term.correct(replica.gradient, replica.parameters)
+        with in_step("forward"):
+            step = _forward(visit, PlannedBatch.unpack(packed, plan.passes), plan.partners)
+        with in_step("terms"):
+            loss = reduce(add, (_weighted(term, step) for term in terms))
+        with in_step("backward"):
+            replica.differentiate(loss)
+        with in_step("terms"):
+            for term in terms:
+                term.correct(shared_gradient, shared)
         optimizer.step(replica.gradient)
         total.add_(loss.detach(), alpha=len(step.labels))
 
-    run = visit.replaying(take_step) if all(term.replayable for term in terms) else take_step
+    run = visit.replaying(take_step) if replayable else take_step
     done, anchors = 0, local.epochs * len(visit.index)
     for packed in plan:
         optimizer.schedule((visit.round - 1 + done * visit.span // anchors) / max(visit.rounds, 1))
         run(packed)
         done += packed.shape[1]
         yield
-    for term in terms:
-        term.end(visit)
+    with during("terms"):
+        for term in terms:
+            term.end(visit)
+    visit.state.update(replica.local_weights(replica.device))
     if local.keep_optimizer:
         visit.state.update(nest("optimizer", optimizer.state))
     visit.report("loss", total / anchors)

@@ -54,7 +54,7 @@ def bytes_per_image(network: Network) -> float:
     # Weights are kept too, transposed or as copies in bf16, but they don't grow with the batch.
     weights = {shape for each in network.parameters() for shape in (each.shape, each.shape[::-1])}
     activations = (each for each in kept.values() if each.shape not in weights)
-    sizes = [each.untyped_storage().nbytes() for each in activations]
+    sizes = [each.untyped_storage().nbytes() for each in activations] or [blank.nbytes]
     return FROZEN_PEAK * max(sizes) if spec.frozen else TRAINED_PEAK * sum(sizes)
 
 

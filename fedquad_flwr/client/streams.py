@@ -79,7 +79,7 @@ def streams_that_fit(cfg: Config, spec: ModelSpec, largest: int) -> int:
 
     One, for a backbone that is not ours: its forward pass may do what a CUDA graph can't record.
     """
-    if spec.backbone.startswith("timm/"):
+    if not spec.built_in:
         return 1
     pixels = min(largest, cfg.local.batch_size) * spec.size**2 * passes_per_step(cfg, partners=3)
     cost = pixels * (1 if spec.backbone == "cnn" else RESNET_COST)

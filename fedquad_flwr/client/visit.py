@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from fedquad_flwr.client.plan import PlannedBatch
+from fedquad_flwr.client.randomness import passes_that_draw
 from fedquad_flwr.client.recorder import Action, Recorder
 from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.config.schema import Config
@@ -45,7 +46,10 @@ class ClientVisit:
         self._augmented = self.cfg.local.augment != "none"
         self._input: tuple[Tensor, Any] | None = None
         self._features: Tensor | None = None
-        self.replica.load(self.received)
+        self.drawing = passes_that_draw(self.replica.network)
+        untrained = self.replica.untrained_local
+        self._local = {kind: self.state.get(kind, untrained[kind]) for kind in untrained}
+        self.replica.load(self.received | self._local)
         if self.store.resident is None:  # a recording cannot fetch images from the host
             self.recorder = None
         elif self.recorder:
@@ -102,6 +106,7 @@ class ClientVisit:
         return embed(self.replica.network, self.store.pixels, self.index)
 
     def frozen(self, weights: Tensors) -> Callable[[Step], Tensor]:
+        weights = weights | self._local  # the other model has this client's, as they were at first
         if self._augmented:
             weights = {kind: self.hold(weights[kind]) for kind in self.replica.flat}
         network, named = self.replica.network, self.replica.named(weights)

@@ -15,7 +15,7 @@ from fedquad_flwr.queries.catalogue import STORING
 from fedquad_flwr.queries.exchange import Exchange
 from fedquad_flwr.queries.messages import Link
 from fedquad_flwr.queries.recipients import Nodes
-from fedquad_flwr.runs.model_file import load_model
+from fedquad_flwr.runs.model_file import read_spec
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def send_model(
 
     `record` is the registry's, if it was kept.
     """
-    registry, spec = Registry(cfg, link), load_model(path)[0].spec  # refuses a damaged file
+    registry, spec = Registry(cfg, link), read_spec(path)  # refuses a damaged file
     registry.restore(spec, record)
     found = _wait_for(registry, names)
     nodes = Nodes(cfg, spec, link, registry.timeout, [(name, found.get(name)) for name in names])

@@ -108,15 +108,17 @@ def model_path(run: str | os.PathLike[str]) -> Path:
     return path / MODEL if path.is_dir() else path
 
 
-def load(run: str | os.PathLike[str], device: str = "auto") -> Model:
-    """The model in a run's folder or a .safetensors file, on the GPU if there is one."""
+def load(run: str | os.PathLike[str], device: str = "auto", backbone: str | None = None) -> Model:
+    """The model in a run's folder or a .safetensors file, on the GPU if there is one.
+
+    A model with your own backbone needs `backbone`, its class as MODULE.CLASS, which is imported.
+    """
     path = model_path(run)
-    network, centres, precision = load_model(path)
+    network, centres, precision = load_model(path, backbone)
     check_shape(network.spec.size, network.spec.channels)
     check_range(network.spec.range or ())
     if centres is not None and centres.shape != (len(network.spec.classes), network.spec.embedding):
         raise FedQuadError(f"{path} is damaged: its class centres don't fit its classes")
     network.bf16 = precision == "bf16"
     where = choose_device(device)
-    network.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Model(network, None if centres is None else centres.to(where))
+    return Model(network.place(where), None if centres is None else centres.to(where))

@@ -29,7 +29,7 @@ class Visit(Protocol):
     round: int  # from 1
     rounds: int
     classes: int
-    received: Tensors  # the global model: the vectors `parameters`, `buffers` and `counters`
+    received: Tensors  # the shared layers: the vectors `parameters`, `buffers` and `counters`
     shared: Tensors  # the server's state, as `Term.merge` left it
     state: Tensors  # the client's own; what is in it at the end comes back on its next visit
 
@@ -44,7 +44,7 @@ class Visit(Protocol):
         """A copy that the steps of a `replayable` term may read and change, for this visit."""
 
     def weights(self) -> Tensors:
-        """A copy of the local model as it is now."""
+        """A copy of the client's shared layers as they are now."""
 
     def untrained(self) -> Tensors:
         """The weights of a random network of this client's own, the same in every round."""
@@ -89,7 +89,7 @@ class Term:
         return 0.0
 
     def correct(self, gradient: Tensor, parameters: Tensor) -> None:
-        """Change the flat gradient in place, before the optimiser sees it."""
+        """Change the shared parameters' flat gradient in place, before the optimiser sees it."""
 
     def end(self, visit: Visit) -> None:
         """After the last step."""

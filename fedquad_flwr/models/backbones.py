@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedquad_flwr.data.limits import MAX_SIZE, check_shape
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.cnn import PaperCNN
+from fedquad_flwr.models.own_backbone import own_backbone
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.models.windows import EdgeDropped, WholeImage
 
@@ -32,8 +33,10 @@ def build_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
         return _resnet18(spec, partial(nn.GroupNorm, NORM_GROUPS))
     if spec.backbone.startswith("timm/"):
         return _timm_backbone(spec, pretrained)
+    if spec.own_backbone:
+        return own_backbone(spec)
     raise FedQuadError(
-        f"model.backbone: {spec.backbone!r} is not cnn, resnet18, resnet18_gn or timm/NAME"
+        f"{spec.backbone!r} is no backbone: cnn, resnet18, resnet18_gn, timm/NAME or MODULE.CLASS"
     )
 
 

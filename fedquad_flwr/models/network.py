@@ -1,6 +1,5 @@
 """Pixels to embeddings to logits."""
 
-import threading
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,11 @@ from torch import Tensor, nn
 
 from fedquad_flwr.models.backbones import build_backbone
 from fedquad_flwr.models.cnn import PaperCNN
+from fedquad_flwr.models.global_generator import seeded
+from fedquad_flwr.models.groups import changing_tensors, layers
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.seeds import generator
-
-_GLOBAL_GENERATOR = threading.Lock()  # layers draw their first weights from it
+from fedquad_flwr.tensors import Tensors
 
 
 class Network(nn.Module):
@@ -28,15 +28,30 @@ class Network(nn.Module):
         self.register_buffer("mean", torch.tensor(spec.mean), persistent=False)
         self.register_buffer("scale", 1 / torch.tensor(spec.std), persistent=False)
         self.backbone, features = build_backbone(spec, pretrained)
-        self.backbone.requires_grad_(not spec.frozen)
         if spec.readout != "none" and spec.backbone == "cnn":
             features = PaperCNN.quadrant_features
         self.embedding = nn.Linear(features, spec.embedding)
         self.head = nn.Linear(spec.embedding, len(spec.classes)) if spec.head else None
+        for module in self.frozen_modules():
+            module.requires_grad_(False).eval()
+
+    def frozen_modules(self) -> list[nn.Module]:
+        return [self.backbone] * self.spec.frozen + layers(self, self.spec.frozen_layers)
+
+    def changing_tensors(self) -> tuple[Tensors, Tensors]:
+        """The shared tensors and the local ones."""
+        return changing_tensors(self, layers(self, self.spec.local_layers), self.frozen_modules())
+
+    def place(self, device: str) -> "Network":
+        """Convolutions are faster with the channels last, but a user's `.view` would fail."""
+        if self.spec.own_backbone:
+            return self.to(device)
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def train(self, mode: bool = True) -> "Network":
         super().train(mode)
-        self.backbone.train(mode and not self.spec.frozen)
+        for module in self.frozen_modules():
+            module.eval()
         return self
 
     def normalised(self, pixels: Tensor) -> Tensor:
@@ -45,12 +60,15 @@ class Network(nn.Module):
     def prepare(self, pixels: Tensor) -> Any:
         """The backbone's input. It doesn't depend on the weights, so it may serve many steps."""
         images = self.normalised(pixels)
-        return PaperCNN.prepare(images, self.bf16) if self.spec.backbone == "cnn" else images
+        whole_cnn = self.spec.backbone == "cnn" and not self.spec.frozen_layers
+        return PaperCNN.prepare(images, self.bf16) if whole_cnn else images
 
     def features(self, prepared: Any, wide: bool = False) -> Tensor:
         """The backbone's output. `wide` asks the paper's network for its quadrants."""
         backbone = self.backbone
-        run = backbone.quadrants if wide and isinstance(backbone, PaperCNN) else backbone
+        run: Any = backbone.quadrants if wide and self.spec.backbone == "cnn" else backbone
+        if self.spec.own_backbone:  # channels first, and a copy, which it may change in place
+            prepared = prepared.clone(memory_format=torch.contiguous_format)
         with torch.autocast(self.mean.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             return run(prepared).float()
 
@@ -73,6 +91,5 @@ def initial_network(spec: ModelSpec, seed: int) -> Network:
 
 def drawn_network(spec: ModelSpec, rng: np.random.Generator, pretrained: bool) -> Network:
     """A new network whose random weights follow from `rng` alone."""
-    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(rng.integers(2**63)))
+    with seeded(rng):
         return Network(spec, pretrained)

@@ -1,82 +1,118 @@
-"""A network whose state lies in three flat vectors, so that loading it is three copies."""
+"""A network whose state lies in a few flat vectors, so that loading it is a few copies."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.tensors import Tensors
 
+SHARED = ("parameters", "buffers", "counters")
+LOCAL = tuple(f"local/{kind}" for kind in SHARED)
+
 
 class Replica:
-    """Weights, as they travel, are fp32 vectors: `parameters`, `buffers` and `counters`.
+    """Weights, as they travel, are the fp32 vectors named in `SHARED`.
 
-    Only the first is ever touched by an optimiser. A frozen backbone is in none of them.
+    A network with local layers also has those in `LOCAL`. Frozen layers are in none of them.
+    `parameters` is all that an optimiser touches: the shared parameters, then the local ones.
     """
 
     def __init__(self, network: Network, device: str = "cpu", bf16: bool = False) -> None:
-        self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network.place(device)
         self.network.bf16 = bf16
         self.device = torch.device(device)
         if self.device.type == "cuda":
             torch.backends.cudnn.allow_tf32 = False  # or fp32 would keep only 10 bits
             torch.backends.cudnn.deterministic = True
         self._bn_momentum: float | None = None
-        parts: dict[str, Tensors] = {"parameters": {}, "buffers": {}, "counters": {}}
-        for name, tensor in network.state_dict(keep_vars=True).items():
-            if network.spec.frozen and name.startswith("backbone."):
-                continue
-            kind = "buffers" if tensor.is_floating_point() else "counters"
-            parts["parameters" if isinstance(tensor, nn.Parameter) else kind][name] = tensor
-        self._parts = parts
-        self.flat = {kind: self._flatten(kind) for kind in parts}
-        self.parameters = self.flat["parameters"]
-        self.gradient = torch.zeros_like(self.parameters)
-        self._gradients = list(self._views("parameters", self.gradient).values())
+        shared, local = network.changing_tensors()
+        self._parts = _by_kind(SHARED, shared) | (_by_kind(LOCAL, local) if local else {})
+        self._flatten()
+        self.untrained_local = self.local_weights(self.device)
 
     def load(self, weights: Tensors) -> None:
+        """A network with local layers needs their weights too, so none is used by accident."""
         for kind, vector in self.flat.items():
-            vector.copy_(weights[kind].round() if kind == "counters" else weights[kind])
+            if weights[kind].shape != vector.shape:
+                name = self.network.spec.backbone
+                raise FedQuadError(f"the weights don't fit {name}: has its code changed?")
+            vector.copy_(weights[kind] if vector.is_floating_point() else weights[kind].round())
+        for buffer, view in self._converted:
+            buffer.copy_(view)
 
     def weights(self, device: torch.device | str = "cpu") -> Tensors:
-        return {kind: v.to(device, torch.float32, copy=True) for kind, v in self.flat.items()}
+        return self._copies(SHARED, device)
+
+    def local_weights(self, device: torch.device | str = "cpu") -> Tensors:
+        return self._copies(LOCAL, device) if LOCAL[0] in self.flat else {}
 
     def train(self, bn_momentum: float) -> None:
         if not self.network.training or bn_momentum != self._bn_momentum:
             for module in self.network.train().modules():
-                if isinstance(module, nn.BatchNorm2d):
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
                     module.momentum = bn_momentum
             self._bn_momentum = bn_momentum
 
     def named(self, weights: Tensors) -> Tensors:
         """`weights` under the network's own names and shapes, on its device, for evaluation."""
         return {
-            name: view
-            for kind, vector in self.flat.items()
-            for name, view in self._views(kind, weights[kind].to(vector.device)).items()
+            name: view.to(tensors[name].dtype)
+            for kind, tensors in self._parts.items()
+            for name, view in _views(tensors, weights[kind].to(self.device)).items()
         }
 
     def differentiate(self, loss: Tensor) -> None:
         """Write the gradient of `loss` into `self.gradient`."""
-        trained = list(self._parts["parameters"].values())
-        found: Any = torch.autograd.grad(loss, trained, materialize_grads=True)
+        found: Any = torch.autograd.grad(loss, self._trained, materialize_grads=True)
         torch._foreach_copy_(self._gradients, found)
 
-    def _flatten(self, kind: str) -> Tensor:
-        tensors = self._parts[kind]
-        dtype = torch.int64 if kind == "counters" else torch.float32
-        size = sum(math.prod(tensor.shape) for tensor in tensors.values())
-        vector = torch.empty(size, dtype=dtype, device=self.device)
-        for name, view in self._views(kind, vector).items():
-            tensors[name].data = view.copy_(tensors[name].detach())
-        return vector
+    def _copies(self, kinds: tuple[str, ...], device: torch.device | str) -> Tensors:
+        for buffer, view in self._converted:
+            view.copy_(buffer)
+        return {kind: self.flat[kind].to(device, torch.float32, copy=True) for kind in kinds}
 
-    def _views(self, kind: str, vector: Tensor) -> Tensors:
-        tensors = self._parts[kind]
-        pieces = vector.split([tensor.numel() for tensor in tensors.values()])
-        return {
-            name: piece.as_strided(tensor.shape, tensor.stride())
-            for (name, tensor), piece in zip(tensors.items(), pieces, strict=False)
-        }
+    def _flatten(self) -> None:
+        """Make the network's tensors views of the vectors."""
+        sizes = {kind: sum(map(torch.numel, each.values())) for kind, each in self._parts.items()}
+        trained = self._parts["parameters"] | self._parts.get("local/parameters", {})
+        size, shared = sum(map(torch.numel, trained.values())), sizes["parameters"]
+        self.parameters = torch.empty(size, dtype=torch.float32, device=self.device)
+        self.gradient = torch.zeros_like(self.parameters)
+        self._trained = list(trained.values())
+        self._gradients = list(_views(trained, self.gradient).values())
+        self.flat: Tensors = {}
+        self._converted: list[tuple[Tensor, Tensor]] = []  # buffers of other types, such as bool
+        for kind, tensors in self._parts.items():
+            if kind.endswith("parameters"):
+                vector = self.parameters[shared:] if kind in LOCAL else self.parameters[:shared]
+            else:
+                dtype = torch.int64 if kind.endswith("counters") else torch.float32
+                vector = torch.empty(sizes[kind], dtype=dtype, device=self.device)
+            self.flat[kind] = vector
+            for name, view in _views(tensors, vector).items():
+                tensor = tensors[name]
+                view.copy_(tensor.detach())
+                if tensor.dtype == view.dtype:
+                    tensor.data = view
+                else:
+                    self._converted.append((tensor, view))
+
+
+def _by_kind(names: tuple[str, ...], tensors: Tensors) -> dict[str, Tensors]:
+    parameters, buffers, counters = parts = Tensors(), Tensors(), Tensors()
+    for name, tensor in tensors.items():
+        part = buffers if tensor.is_floating_point() else counters
+        (parameters if isinstance(tensor, nn.Parameter) else part)[name] = tensor
+    return dict(zip(names, parts, strict=True))
+
+
+def _views(tensors: Tensors, vector: Tensor) -> Tensors:
+    """A piece of `vector` in the shape of each, and in its order in memory, without its gaps."""
+    pieces = vector.split([tensor.numel() for tensor in tensors.values()])
+    return {
+        name: piece.as_strided(tensor.shape, torch.empty_like(tensor).stride())
+        for (name, tensor), piece in zip(tensors.items(), pieces, strict=False)
+    }

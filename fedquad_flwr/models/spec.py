@@ -20,6 +20,21 @@ class ModelSpec:
     temperature: float | None = None  # divides the logits; None: not calibrated
     backbone_size: int | None = None  # images are enlarged to this, which the backbone takes whole
     power: float = 1.0  # each logit's distance from the largest is raised to it, to calibrate
+    local_layers: tuple[str, ...] = ()  # patterns of the layers that each client has its own of
+    frozen_layers: tuple[str, ...] = ()  # and of those that never change, beside a frozen backbone
+
+    @property
+    def built_in(self) -> bool:
+        return self.backbone in ("cnn", "resnet18", "resnet18_gn")
+
+    @property
+    def own_backbone(self) -> bool:
+        return names_a_class(self.backbone)
+
+    @property
+    def needs_seed(self) -> bool:
+        """Whether a client may use weights that the server doesn't send."""
+        return bool(self.frozen or self.local_layers or self.frozen_layers or self.own_backbone)
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "ModelSpec":
@@ -27,3 +42,8 @@ class ModelSpec:
             key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
         }
         return cls(**fixed)
+
+
+def names_a_class(backbone: str) -> bool:
+    """Whether it is MODULE.CLASS, as the user's own is."""
+    return "." in backbone and all(map(str.isidentifier, backbone.split(".")))
