@@ -15,8 +15,8 @@ from fedquad_flwr.client.visit import ClientVisit
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import geometry, subsample
-from fedquad_flwr.models.replica import Replica
-from fedquad_flwr.queries.messages import Task
+from fedquad_flwr.models.replica import LOCAL, Replica
+from fedquad_flwr.queries.messages import BadReply, Task
 from fedquad_flwr.queries.respond import Answer
 from fedquad_flwr.queries.statistics import class_sums, feature_means, patch_means
 from fedquad_flwr.tensors import Tensors, nest, under
@@ -82,7 +82,27 @@ def statistics(order: Order, client: int, executor: Executor) -> Work:
     return Answer({}, covered, images=len(index))
 
 
-WORK = {"train": training, "whiten": statistics, "read_out": statistics}
+def local_layers(order: Order, client: int, executor: Executor) -> Work:
+    """Once, after the last round."""
+    images = len(order.host.images_of(order.task, order.dataset, client))
+    yield
+    return Answer(own_layers(order.task, order.host, client), images=images)
+
+
+def own_layers(task: Task, host: Host, client: int) -> Tensors:
+    """The client's local layers as it has trained them."""
+    state = host.load_state(task, under(f"state/{client}", task.tensors))
+    if not state.keys() >= set(LOCAL):
+        raise BadReply("it has lost its local layers")
+    return {kind: state[kind] for kind in LOCAL}
+
+
+WORK = {
+    "train": training,
+    "whiten": statistics,
+    "read_out": statistics,
+    "local_layers": local_layers,
+}
 
 
 def _geometry(replica: Replica, dataset: Dataset) -> torch.Tensor:

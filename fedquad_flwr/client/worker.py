@@ -44,7 +44,7 @@ class Worker:
 
     def replicas(self, task: Task) -> Replicas:
         runtime = task.cfg.runtime
-        seed = task.cfg.seed if task.cfg.model.frozen else 0  # all other weights are sent
+        seed = task.cfg.seed if task.spec and task.spec.needs_seed else 0  # so that runs share them
         with self._lock:
             return self._replicas(task.spec, seed, runtime.device, runtime.precision == "bf16")
 

@@ -36,8 +36,16 @@ _RANGE = Rule(
 _PARTITION = one_of("dirichlet", "pooled", "iid", "classes", "quantity", "sites", "saved")
 _ALPHA = number("above 0 (inf is IID)", lambda x: x >= 1e-100)
 _BACKBONE = Rule(
-    "cnn, resnet18, resnet18_gn or timm/NAME",
-    lambda name: bool(re.fullmatch(r"cnn|resnet18(_gn)?|timm/[\w.-]+", name)),
+    "cnn, resnet18, resnet18_gn, timm/NAME or your own as MODULE.CLASS",
+    lambda name: bool(re.fullmatch(r"cnn|resnet18(_gn)?|timm/[\w.-]+|\w+(\.\w+)+", name)),
+)
+_LAYER_GROUPS = Rule(
+    "lists of layers under `local` and `frozen`",
+    lambda groups: (
+        isinstance(groups, dict)
+        and groups.keys() <= {"local", "frozen"}
+        and all(type(each) is list and set(map(type, each)) <= {str} for each in groups.values())
+    ),
 )
 _SCORES = Rule(
     "a list of some of head, knn, probe",
@@ -72,6 +80,7 @@ class MethodKeys:
         str, one_of("batch", "offline"), "partners come from the batch, or a pass for each role"
     ] = "batch"
     mining: Annotated[str, one_of("random", "semihard", "hard"), "choice of negatives"] = "random"
+    parameters: Annotated[dict[str, list[str]], _LAYER_GROUPS, "the layers that aren't shared"]
     beta: Annotated[float, NOT_NEGATIVE, "the weight of the quadruplet or relaxation term"]
     mu: Annotated[float, NOT_NEGATIVE, "the weight of the term against drift"]
     m1: Annotated[float, NOT_NEGATIVE, "the margin to the first negative"]
@@ -233,6 +242,18 @@ class Config(Section):
     def check(self, prefix: str = "") -> None:
         _check_method(self.method)
         super().check(prefix)
+
+    def layers(self, group: str) -> tuple[str, ...]:
+        """The patterns of the method's `local` or `frozen` layers."""
+        return tuple(self.method.get("parameters", {}).get(group, ()))
+
+    def conflicts(self) -> Iterator[str]:
+        if self.layers("local"):
+            local = f"{self.method['name']} has local layers"
+            if self.eval.patience:
+                yield f"{local}, so only its last round is scored: leave eval.patience out"
+            if self.eval.local_only:
+                yield f"{local}, but a client alone shares none: run eval.local_only with fedavg"
 
 
 def _check_method(method: dict[str, Any]) -> None:

@@ -50,6 +50,9 @@ def _unused(cfg: Config) -> Iterator[tuple[str, str]]:
             yield key, f"{cfg.method['name']} draws no triplets or quadruplets"
     if cfg.model.frozen or cfg.model.backbone == "resnet18_gn":
         yield "model.bn_momentum", "this backbone trains no BatchNorm"
+    if cfg.layers("local"):
+        for key in ("eval.every", "eval.full"):
+            yield key, "with local layers, only the last round has a whole model to score"
     if not cfg.eval.every:
         yield "eval.patience", "eval.every=0 scores the last round alone"
     if cfg.data.name in ("digits", "cifar10", "cifar100", "tiny_imagenet") and not cfg.data.path:

@@ -18,8 +18,9 @@ from fedquad_flwr.evaluation.calibration import no_confidence_sums
 from fedquad_flwr.federation.scorer import Evaluation, Scorer
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
-from fedquad_flwr.queries.catalogue import CALIBRATION, CENTRES, SCORING
+from fedquad_flwr.queries.catalogue import CALIBRATION, CENTRES, PERSONAL, SCORING
 from fedquad_flwr.queries.exchange import Exchange
+from fedquad_flwr.queries.recipients import ClientStates
 from fedquad_flwr.queries.statistics import class_means
 from fedquad_flwr.tensors import Tensors, nest
 
@@ -81,6 +82,15 @@ class RemoteScorer(Scorer):
             )
             own = metrics.accuracy(_confusion(scored.run()))
         return {"own": own, "all": None}
+
+    def score_personal(
+        self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]
+    ) -> dict[int, float]:
+        """Each site also stores its personal model."""
+        images = {client: self.registry.sites[client].test_images for client in clients}
+        sent, details = nest("weights", weights), {"final": Path(str(self.cfg.output)).name}
+        said = Exchange(PERSONAL, self.population, images, sent, details, states=states).run().each
+        return {c: 100 * int(said[c]["right"]) / images[c] for c in sorted(said) if images[c]}
 
     def _classifier(self, model: Replica, clients: Iterable[int]) -> Tensors:
         """What a site needs to classify: the weights, and without a head these clients' class

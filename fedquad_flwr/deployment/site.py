@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedquad_flwr.client.answers import WORK
+from fedquad_flwr.client.answers import WORK, own_layers
 from fedquad_flwr.client.device import cuda_fault
 from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.client.worker import Worker
@@ -22,7 +22,7 @@ from fedquad_flwr.deployment.host import SiteHost, digest
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration, metrics
-from fedquad_flwr.evaluation.classifiers import classifier
+from fedquad_flwr.evaluation.classifiers import classifier, top_class
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.hardware import cores
 from fedquad_flwr.models.network import Network
@@ -34,6 +34,8 @@ from fedquad_flwr.runs.model_file import model_bytes
 from fedquad_flwr.tensors import Tensors, nest, under
 
 log = logging.getLogger(__name__)
+
+PERSONAL_MODEL = "personal.safetensors"
 
 
 class Site:
@@ -48,6 +50,7 @@ class Site:
             "centres": self._centres,
             "calibrate": self._calibrate,
             "score": self._score,
+            "personal": self._personal,
             "store": self._store,
         }
 
@@ -142,15 +145,24 @@ class Site:
             return Reply(tensors=tensors)
         return Reply({"stored": self._put(task, model_bytes(network, centres, "fp32"))}, tensors)
 
+    def _personal(self, task: Task, _release: Release) -> Reply:
+        """Score and store the shared layers under its own local ones."""
+        own = nest("weights", own_layers(task, self.host, task.clients[0]))
+        task, test = replace(task, tensors=task.tensors | own), self.host.dataset(task).test
+        network, embeddings, labels = self._embed(task, test, np.arange(len(test)))
+        predicted = top_class(classifier(network, None), embeddings, len(network.spec.classes))
+        self._put(task, model_bytes(network, None, "fp32"), PERSONAL_MODEL)
+        return Reply(tensors={"right": (predicted == labels).sum()})
+
     def _store(self, task: Task, _release: Release) -> Reply:
         """The model file of a run that ended while this site was away."""
         if not self._put(task, task.tensors["file"].numpy().tobytes()):
             raise Refusal("it cannot store it; the site's log says why")
         return Reply()
 
-    def _put(self, task: Task, model: bytes) -> bool:
+    def _put(self, task: Task, model: bytes, file: str | None = None) -> bool:
         try:
-            self.host.storage.put_model(task.details["run"], task.details["final"], model)
+            self.host.storage.put_model(task.details["run"], task.details["final"], model, file)
         except OSError as error:
             log.error("The final model cannot be stored: %s", error)
             return False

@@ -41,7 +41,7 @@ class SiteStorage:
             other.unlink()
         return state
 
-    def put_model(self, run: str, name: str, content: bytes) -> None:
+    def put_model(self, run: str, name: str, content: bytes, file: str | None = None) -> None:
         """A resumed run replaces its own model. Another run of that name gets NAME_2, and so on."""
         from fedquad_flwr.runs.folder import MODEL  # loads YAML, which no other message needs
 
@@ -50,8 +50,8 @@ class SiteStorage:
             folder = next(f for f in numbered(self.output, _plain(name)) if _is_for(run, f))
             folder.mkdir(exist_ok=True)
             write_atomically(folder / RUN_ID, run)
-            write_atomically(folder / MODEL, content)
-        log.info("The final model is in %s", folder)
+            write_atomically(folder / (file or MODEL), content)
+        log.info("The final model is in %s", folder / (file or ""))
 
     def _states(self, run: str) -> Path:
         folder = self.output / ".state" / _plain(run)

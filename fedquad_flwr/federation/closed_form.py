@@ -46,14 +46,15 @@ def whiten(population: Population, model: Replica) -> dict[str, int]:
 
 
 def ask_for_features(population: Population, model: Replica, clients: list[int]) -> Exchange:
-    spec, readout = population.spec, population.cfg.model.readout
+    spec, readout = model.network.spec, population.cfg.model.readout
     blank = torch.zeros(1, spec.size, spec.size, spec.channels, dtype=torch.uint8)
     with torch.no_grad():
         details = {
             "features": model.network.eval().read_out(blank.to(model.device), readout).shape[1]
         }
     weights = nest("weights", model.weights())
-    return Exchange(READ_OUT, population, population.images(clients), weights, details).run()
+    images = population.images(clients)
+    return Exchange(READ_OUT, population, images, weights, details, spec=spec).run()
 
 
 def with_read_out(
@@ -64,7 +65,7 @@ def with_read_out(
     It is solved from the sums of these clients' features. No label skew can bias it, since the
     sums are those of the pooled images.
     """
-    cfg, spec = population.cfg, population.spec
+    cfg, spec = population.cfg, model.network.spec
     if cfg.model.readout == "none" or not clients:
         return model, {}
     log.info("solving the final classifier from the feature sums of %d clients", len(clients))

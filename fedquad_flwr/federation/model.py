@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from fedquad_flwr.client.device import choose_precision
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import normalisation, some
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.models.backbones import fitted_size, pretrained_normalisation
+from fedquad_flwr.models.checks import check_network
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
@@ -17,14 +19,16 @@ def model_spec(
     classes: tuple[str, ...],
     size: int,
     channels: int,
-    moments: np.ndarray,
+    moments: np.ndarray | None,
     range_: tuple[float, ...] | None,
 ) -> ModelSpec:
+    """Refuses a network that can't be trained so. Without `moments`, that is all it is good for."""
     if len(classes) < 2:
         raise FedQuadError(f"training needs two classes or more, and the data has {some(classes)}")
     model, head = cfg.model, any(term.needs_head for term in build_terms(cfg.method))
-    mean, std = pretrained_normalisation(model.backbone, channels) or normalisation(moments)
-    return ModelSpec(
+    usual = ((128.0,) * channels, (64.0,) * channels) if moments is None else normalisation(moments)
+    mean, std = pretrained_normalisation(model.backbone, channels) or usual
+    spec = ModelSpec(
         model.backbone,
         model.embedding,
         head,
@@ -36,7 +40,11 @@ def model_spec(
         std,
         range=range_,
         backbone_size=None if cfg.data.rules == 1 else fitted_size(model.backbone, size, channels),
+        local_layers=cfg.layers("local"),
+        frozen_layers=cfg.layers("frozen"),
     )
+    check_network(spec, cfg, choose_precision(cfg.runtime.precision, "cpu") == "bf16")
+    return spec
 
 
 def initial_replica(spec: ModelSpec, seed: int, device: str = "cpu", bf16: bool = False) -> Replica:

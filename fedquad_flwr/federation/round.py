@@ -9,10 +9,12 @@ from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.sampling import attending
 from fedquad_flwr.federation.server_optimizer import server_step
 from fedquad_flwr.methods.build import build_terms
+from fedquad_flwr.models.global_generator import seeded
 from fedquad_flwr.queries.catalogue import TRAINING
 from fedquad_flwr.queries.exchange import Exchange
 from fedquad_flwr.queries.recipients import ClientStates
 from fedquad_flwr.queries.statistics import class_means
+from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors, nest, size_in_bytes, under
 
 GEOMETRY = ("intra", "inter", "separation", "effective_rank")
@@ -80,6 +82,7 @@ def _update_model(population: Population, state: ServerState, exchange: Exchange
     )
     state.weights = weights
     reported = under("reported", exchange.mean) | class_means(exchange.mean)
-    for term in build_terms(cfg.method):
-        term.merge(state.shared, reported, exchange.sum.images / int(population.sizes.sum()))
+    with seeded(generator(cfg.seed, "merge", state.round + 1)):  # a user's term may draw
+        for term in build_terms(cfg.method):
+            term.merge(state.shared, reported, exchange.sum.images / int(population.sizes.sum()))
     return reported

@@ -15,6 +15,7 @@ from fedquad_flwr.data.splits.calibration_images import FEWEST
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import fit, no_confidence_sums
 from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.queries.recipients import ClientStates
 from fedquad_flwr.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,13 @@ class Scorer(ABC):
     @abstractmethod
     def score_local(self, model: Replica, client: int) -> dict[str, float | None]:
         """The accuracy of a model that one client trained, on its `own` test images and `all`."""
+
+    @abstractmethod
+    def score_personal(
+        self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]
+    ) -> dict[int, float]:
+        """For those of `clients` with test images of their own, the accuracy on them of the
+        shared `weights` under the local layers in the client's state."""
 
     def untrained(self, model: Replica) -> dict[str, Any] | None:
         """The scores of such a network before any training, where they can be had."""

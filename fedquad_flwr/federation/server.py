@@ -1,8 +1,11 @@
 """Every step that decides a run's model, from whitening to the final classifier."""
 
 import copy
+import logging
 import math
+from collections import Counter
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from torch import Tensor
 
 from fedquad_flwr.evaluation.calibration import with_calibration
 from fedquad_flwr.federation.closed_form import whiten, with_read_out
+from fedquad_flwr.federation.local_layers import with_mean_local_layers
 from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.round import ServerState, play_round
 from fedquad_flwr.federation.scorer import Evaluation, Scorer
@@ -18,12 +22,14 @@ from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.queries.recipients import ClientStates
 from fedquad_flwr.tensors import Tensors, nest, under
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class FinalModel:
     network: Network
     evaluation: Evaluation
-    traffic: dict[str, int]  # bytes of the exchange that solved its classifier
+    traffic: dict[str, int]  # bytes of the exchanges after the last round
 
     @property
     def centres(self) -> Tensor | None:
@@ -46,6 +52,7 @@ class Server:
     def __post_init__(self) -> None:
         self.initial = self.replica.weights()
         self.state.weights = self.state.weights or self.initial
+        self._whole: dict[int, tuple[Replica, dict[str, int]]] = {}  # of one round, by its number
 
     @property
     def done(self) -> bool:
@@ -63,18 +70,29 @@ class Server:
         """One round. Returns its line of metrics."""
         population, state, notes = self.population, self.state, self.notes
         if population.cfg.model.whiten and not state.round:
-            notes["whitening_bytes"] = whiten(population, self.model(state.weights))
+            self.replica.load(state.weights | self.replica.untrained_local)
+            notes["whitening_bytes"] = whiten(population, self.replica)
             state.weights = self.replica.weights()
         population.refresh()
         measure = population.cfg.eval.local_models and self._is_scored(state.round + 1)
         line = play_round(population, state, self.client_states, measure)
         notes["trained"] = sorted({*notes.get("trained", []), *line["clients"]})
+        if population.spec.local_layers and line["clients"]:
+            notes["latest"] = line["clients"]  # whose local layers fit the shared ones best
         return line
 
     def model(self, weights: Tensors) -> Replica:
-        """The server's model with these weights, until the next call."""
-        self.replica.load(weights)
-        return self.replica
+        """The server's model with these weights, until the next call.
+
+        If the method has local layers, the first call after a round asks the clients for theirs.
+        """
+        if not self.population.spec.local_layers:
+            self.replica.load(weights)
+            return self.replica
+        if self.state.round not in self._whole:
+            given = (self.replica, weights, self.client_states, self.notes.get("latest", []))
+            self._whole = {self.state.round: with_mean_local_layers(self.population, *given)}
+        return self._whole[self.state.round][0]
 
     def evaluate(self) -> Evaluation:
         """The current model's scores on the test images."""
@@ -104,9 +122,24 @@ class Server:
         evaluation = self.scorer.evaluate(model, True, previous, self._unseen())
         if self.population.cfg.eval.validation and model is not chosen:
             evaluation.summary["validation"] = self.scorer.validate(model)
+        if self.population.spec.local_layers:
+            self._add_personal_scores(evaluation.summary)
+            traffic = dict(Counter(traffic) + Counter(self._whole[self.state.round][1]))
         network = copy.deepcopy(model.network)
         network.spec = with_calibration(network.spec, evaluation.summary["calibration"])
         return FinalModel(network, evaluation, traffic)
+
+    def _add_personal_scores(self, summary: dict[str, Any]) -> None:
+        trained, states = self.notes.get("trained", []), self.client_states
+        found = self.scorer.score_personal(self.replica, self.state.weights, states, trained)
+        by_name = {self.population.key(client): each for client, each in found.items()}
+        for name, row in summary.get("sites", {}).items():
+            row["personal_accuracy"] = by_name.get(name)
+        summary["personal_accuracy"] = fmean(found.values()) if found else None
+        if found:
+            log.info(
+                "personal models: %.2f%% on their sites' own test images", fmean(found.values())
+            )
 
     def _unseen(self) -> list[int]:
         """The clients that never trained. A checkpoint of format 1 may not know them."""
@@ -118,4 +151,5 @@ class Server:
 
     def _is_scored(self, round_: int) -> bool:
         cfg = self.population.cfg
-        return round_ == cfg.rounds or (cfg.eval.every > 0 and round_ % cfg.eval.every == 0)
+        every = 0 if self.population.spec.local_layers else cfg.eval.every  # they stay local
+        return round_ == cfg.rounds or (every > 0 and round_ % every == 0)

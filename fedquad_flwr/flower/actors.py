@@ -72,7 +72,7 @@ class ClientAppActor:
 
 
 class ActorPool:
-    """A worker takes several messages at once, so that its lanes never run dry."""
+    """A worker takes several messages at once, so that its executors never run dry."""
 
     def __init__(self, needs: Needs, asked: dict[str, float]) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -85,6 +85,14 @@ READ_OUT = Query("read_out", "the sums of features", (
     _covered("products", MEAN, ("pairs of features",)),
 ))  # fmt: skip
 
+LOCAL_LAYERS = Query("local_layers", "the mean of the local layers", (
+    _OUTCOMES,
+    _SECONDS,
+    Field("local/parameters", MEAN, (None,)),
+    Field("local/buffers", MEAN, (None,)),
+    Field("local/counters", MEAN, (None,)),
+))  # fmt: skip
+
 # The rest are for real sites. A simulation's server has the images, and computes the same itself.
 
 CENTRES = Query("centres", "the class centres", (
@@ -111,9 +119,24 @@ SCORING = Query("score", "scoring", (
     Field("stored", EACH, accepts=_is_bool, when=_is_final),
 ))  # fmt: skip
 
+PERSONAL = Query("personal", "scoring the personal models", (
+    Field("right", EACH, (), sensitivity=1),
+), quorum=False)  # fmt: skip
+
 STORING = Query("store", "sending the model", (), quorum=False, failure="still lacks it")
 
 QUERIES = {
     query.kind: query
-    for query in (GREETING, TRAINING, WHITENING, READ_OUT, CENTRES, CALIBRATION, SCORING, STORING)
+    for query in (
+        GREETING,
+        TRAINING,
+        WHITENING,
+        READ_OUT,
+        LOCAL_LAYERS,
+        CENTRES,
+        CALIBRATION,
+        SCORING,
+        PERSONAL,
+        STORING,
+    )
 }

@@ -58,6 +58,9 @@ def site_table(group: Group, title: str, titled: Collection[str] = ()) -> Iterat
     )
     scores = {
         "federated, own test images": federated,
+        "personal, own test images": [
+            site_accuracy(group, site, ("personal_accuracy",)) for site in sites
+        ],
         "alone, own test images": alone,
         "federated, all test images": [each and whole for each in alone_on_all],
         "alone, all test images": alone_on_all,

@@ -6,9 +6,10 @@ PyTorch is imported only where a check needs it, since it otherwise loads while 
 from importlib.util import find_spec
 
 from fedquad_flwr.config.compose import CONF, typed_groups, typed_settings
-from fedquad_flwr.config.schema import GROUPS, Job
+from fedquad_flwr.config.schema import GROUPS, Config, Job
 from fedquad_flwr.data.limits import check_shape
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.models.spec import names_a_class
 
 
 def preflight(job: Job) -> None:
@@ -28,6 +29,22 @@ def preflight(job: Job) -> None:
         from fedquad_flwr.models.backbones import pretrained_normalisation
 
         pretrained_normalisation(cfg.model.backbone, 3)  # which looks the name up
+    if names_a_class(cfg.model.backbone) or "parameters" in cfg.method:
+        _check_network(cfg)
+
+
+def _check_network(cfg: Config) -> None:
+    """Where the images' shape is left to the data, `model_spec` does the rest once it is known."""
+    from fedquad_flwr.federation.model import model_spec
+    from fedquad_flwr.models.own_backbone import own_class
+
+    name, size, channels = cfg.model.backbone, cfg.data.size, cfg.data.channels
+    if name.startswith("__main__."):
+        raise FedQuadError(f"Ray's workers can't import {name}: move it into a module of its own")
+    if names_a_class(name):
+        own_class(name)
+    if size and channels:
+        model_spec(cfg, ("a", "b"), size, channels, None, None)
 
 
 def _has_our_terms(job: Job) -> bool:

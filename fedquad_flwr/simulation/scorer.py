@@ -23,6 +23,7 @@ from fedquad_flwr.federation.scorer import Evaluation, Scorer
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.queries.recipients import ClientStates
 from fedquad_flwr.tensors import Tensors
 
 
@@ -76,6 +77,16 @@ class PooledScorer(Scorer):
         own = rows[names[client]]["accuracy"] if self.split.by_site else None
         return {"own": own, "all": scores.accuracy()}
 
+    def score_personal(
+        self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]
+    ) -> dict[int, float]:
+        found = {}
+        for client in clients if self.split.by_site else ():
+            if len(rows := np.flatnonzero(self.dataset.test.sites == client)):
+                model.load(weights | (states.get(client) or {}))
+                found[client] = self._score(model, self.split.train, test_index=rows).accuracy()
+        return found
+
     def untrained(self, model: Replica) -> dict[str, Any]:
         """It is the same for every method, so it is kept in the cache."""
         spec, device, bf16 = (
@@ -87,7 +98,7 @@ class PooledScorer(Scorer):
         key = hashlib.sha256(repr((spec, self.cfg.seed, device, bf16, code, asked)).encode())
         key.update(self.split.train.tobytes())
         path = self.dataset.folder / f"untrained-{key.hexdigest()[:32]}.json"
-        if path.exists():
+        if path.exists() and not spec.own_backbone:  # whose code may have changed
             floor = json.loads(path.read_bytes())
         else:
             with_head = initial_replica(spec, self.cfg.seed, device.type, bf16)

@@ -1,6 +1,7 @@
 """The local loop against PyTorch's own modules and optimisers, used the usual way."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -33,6 +34,7 @@ def visit_of(*overrides, labels=None, head=True, **more):
     pixels = np.random.default_rng(0).integers(256, size=(len(labels), 8, 8, 1), dtype=np.uint8)
     model = cfg.model
     spec = ModelSpec(model.backbone, 16, head, model.frozen, tuple("abcd"), 8, 1, (128.0,), (70.0,))
+    spec = replace(spec, local_layers=cfg.layers("local"))
     replica, store = Replica(initial_network(spec, 0)), ImageStore(Images(pixels, labels), "cpu")
     return ClientVisit(cfg, replica, store, np.arange(len(labels)), 0, 1, replica.weights(), **more)
 

@@ -83,3 +83,13 @@ def test_real_steps_replay_to_the_same_bits_as_the_settings_change(cuda, plain_l
         visit.client, visit.index = client, np.roll(visit.index, client)
     recorded_and_not(*visits)
     assert Graph.replays == 4 * 5 - 4  # all but the first step of each of four settings
+
+
+def test_a_replayed_step_trains_each_clients_own_local_layers(cuda, plain_layers):
+    settings = ("method=moon", "+method.parameters.local=[BatchNorm]", "local.augment=flip", *SGD)
+    first = visit_of(*settings, "local.epochs=1", "local.batch_size=10")
+    train(first)
+    visits = [visit_of(*settings, "local.batch_size=20", state=s) for s in ({}, dict(first.state))]
+    recorded_and_not(*visits)
+    assert Graph.replays == 3
+    assert not visits[0].state["local/buffers"].equal(visits[1].state["local/buffers"])

@@ -1,0 +1,41 @@
+"""A whole model, from a run in which each client keeps some layers to itself."""
+
+from dataclasses import replace
+
+from fedquad_flwr.federation.model import initial_replica
+from fedquad_flwr.federation.population import Population
+from fedquad_flwr.federation.round import STATE_BYTES
+from fedquad_flwr.models.replica import Replica
+from fedquad_flwr.queries.catalogue import LOCAL_LAYERS
+from fedquad_flwr.queries.exchange import Exchange
+from fedquad_flwr.queries.messages import BadReply, Task
+from fedquad_flwr.queries.recipients import ClientStates
+from fedquad_flwr.tensors import Tensors, size_in_bytes
+
+
+def with_mean_local_layers(
+    population: Population,
+    model: Replica,
+    weights: Tensors,
+    states: ClientStates,
+    clients: list[int],
+) -> tuple[Replica, dict[str, int]]:
+    """The shared `weights` under the mean of these clients' local layers, and the bytes sent.
+
+    What it returns has no local layers, so it is scored and stored as any other model is.
+    """
+
+    def check(task: Task, update: Tensors) -> None:
+        if any(update[kind].shape != each.shape for kind, each in model.untrained_local.items()):
+            raise BadReply("its local layers have the wrong shape")
+
+    exchange = Exchange(
+        LOCAL_LAYERS, population, population.images(clients), states=states, check=check,
+        group_size=max(1, STATE_BYTES // size_in_bytes(weights | model.untrained_local)),
+    )  # fmt: skip
+    # Only rounds=0, which asks for the untrained network, has no clients.
+    model.load(weights | (exchange.run().mean if clients else model.untrained_local))
+    spec, network = replace(population.spec, local_layers=()), model.network
+    whole = initial_replica(spec, population.cfg.seed, model.device.type, network.bf16)
+    whole.network.load_state_dict(network.state_dict())
+    return whole, exchange.bytes
