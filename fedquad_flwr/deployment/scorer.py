@@ -19,6 +19,7 @@ from fedquad_flwr.federation.scorer import Evaluation, Scorer
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.queries.catalogue import CALIBRATION, CENTRES, PERSONAL, SCORING
+from fedquad_flwr.queries.declaration import Query
 from fedquad_flwr.queries.exchange import Exchange
 from fedquad_flwr.queries.recipients import ClientStates
 from fedquad_flwr.queries.statistics import class_means
@@ -47,7 +48,7 @@ class RemoteScorer(Scorer):
             summary["calibration"] = found
             details = {"calibration": found, "final": Path(str(self.cfg.output)).name}
         images = {client: site.test_images for client, site in enumerate(sites)}
-        scored = Exchange(SCORING, self.population, images, sent, details, spec=spec).run()
+        scored = self._ask(SCORING, images, sent, details, spec=spec)
         total = scored.sums | {"confusion": _confusion(scored)}
         summary = metrics.summarise(total, spec, self.positive, self.cfg.eval.scores) | summary
         summary["sites"] = {}
@@ -69,7 +70,7 @@ class RemoteScorer(Scorer):
     def validate(self, model: Replica) -> float:
         sent, details, spec = self._for_everyone(model), {"validation": True}, model.network.spec
         images = {client: site.validation_images for client, site in enumerate(self.registry.sites)}
-        scored = Exchange(SCORING, self.population, images, sent, details, spec=spec).run()
+        scored = self._ask(SCORING, images, sent, details, spec=spec)
         return metrics.accuracy(_confusion(scored)) or 0.0
 
     def score_local(self, model: Replica, client: int) -> dict[str, float | None]:
@@ -77,10 +78,8 @@ class RemoteScorer(Scorer):
         sent, own = self._classifier(model, [client]), None
         if "centres" not in sent or not sent["centres"].isnan().all():
             query, images = replace(SCORING, quorum=False), self.registry.sites[client].test_images
-            scored = Exchange(
-                query, self.population, {client: images}, sent, spec=model.network.spec
-            )
-            own = metrics.accuracy(_confusion(scored.run()))
+            scored = self._ask(query, {client: images}, sent, spec=model.network.spec)
+            own = metrics.accuracy(_confusion(scored))
         return {"own": own, "all": None}
 
     def score_personal(
@@ -89,7 +88,7 @@ class RemoteScorer(Scorer):
         """Each site also stores its personal model."""
         images = {client: self.registry.sites[client].test_images for client in clients}
         sent, details = nest("weights", weights), {"final": Path(str(self.cfg.output)).name}
-        said = Exchange(PERSONAL, self.population, images, sent, details, states=states).run().each
+        said = self._ask(PERSONAL, images, sent, details, states=states).each
         return {c: 100 * int(said[c]["right"]) / images[c] for c in sorted(said) if images[c]}
 
     def _classifier(self, model: Replica, clients: Iterable[int]) -> Tensors:
@@ -98,7 +97,7 @@ class RemoteScorer(Scorer):
         spec, sent = model.network.spec, nest("weights", model.weights())
         if spec.head:
             return sent
-        mean = Exchange(CENTRES, self.population, self.population.images(clients), sent).run().mean
+        mean = self._ask(CENTRES, self.population.images(clients), sent).mean
         none = torch.full((len(spec.classes), spec.embedding), torch.nan)
         return sent | {"centres": class_means(mean).get("centres", none)}
 
@@ -131,8 +130,13 @@ class RemoteScorer(Scorer):
         }
         images = reserved if clients is None else self.population.images(clients)
         details = {"reserved": clients is None}
-        exchange = Exchange(CALIBRATION, self.population, images, sent, details, spec=spec)
-        return no_confidence_sums() | exchange.run().sums
+        return no_confidence_sums() | self._ask(CALIBRATION, images, sent, details, spec=spec).sums
+
+    def _ask(self, query: Query, *what: Any, **how: Any) -> Exchange:
+        """Run an exchange with the sites, and count its bytes."""
+        exchange = Exchange(query, self.population, *what, **how).run()
+        self.traffic |= {way: self.traffic.get(way, 0) + n for way, n in exchange.bytes.items()}
+        return exchange
 
 
 def _confusion(scored: Exchange) -> Tensor:

@@ -40,6 +40,7 @@ class Scorer(ABC):
                 f"{some(classes)}"
             )
         self.cfg, self.positive = cfg, 1 if name is None else classes.index(name)
+        self.traffic: dict[str, int] = {}  # the bytes that scoring has sent, `down` and `up`
 
     @abstractmethod
     def evaluate(

@@ -53,6 +53,7 @@ class Server:
         self.initial = self.replica.weights()
         self.state.weights = self.state.weights or self.initial
         self._whole: dict[int, tuple[Replica, dict[str, int]]] = {}  # of one round, by its number
+        self.scorer.traffic = self.notes.setdefault("scoring_bytes", {})
 
     @property
     def done(self) -> bool:

@@ -133,6 +133,8 @@ class Exchange:
             if self.separately:
                 self.updates[first] = update
         for each in self.query.fields:
+            if each.combine is not Combine.MEAN and each.name in reply.tensors:
+                self.bytes["up"] += reply.tensors[each.name].nbytes
             if each.combine is Combine.SUM and each.name in sent:
                 self.sums[each.name] = self.sums.get(each.name, torch.tensor(0)) + sent[each.name]
             elif each.combine is Combine.EACH and each.name in sent:

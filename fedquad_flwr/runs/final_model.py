@@ -16,7 +16,8 @@ def results_of(
     final: FinalModel, lines: list[dict[str, Any]], notes: dict[str, Any]
 ) -> dict[str, Any]:
     results = dict(final.evaluation.summary, quadruplet_share=_share(lines))
-    sent = [final.traffic, notes.get("whitening_bytes", {}), *(line["bytes"] for line in lines)]
+    sent = [final.traffic, *(line["bytes"] for line in lines)]
+    sent += [notes.get(name, {}) for name in ("whitening_bytes", "scoring_bytes")]
     results["bytes"] = {way: sum(each.get(way, 0) for each in sent) for way in ("down", "up")}
     return results | {key: notes[key] for key in notes.keys() & {"best_round"}}
 
