@@ -21,8 +21,8 @@ from fedquad_flwr.data.images.stream import Unreadable, choose_shape, decoded, w
 from fedquad_flwr.data.limits import MAX_CLASSES, MAX_IMAGES, check_count
 from fedquad_flwr.data.pixel_file import PixelFile
 from fedquad_flwr.data.readers.listing import Listing
+from fedquad_flwr.data.splits.assignment import assign_splits, rows_by_site
 from fedquad_flwr.data.splits.copies import find_copies
-from fedquad_flwr.data.splits.train_test import assign_splits, rows_by_site
 from fedquad_flwr.errors import FedQuadError
 
 log = logging.getLogger(__name__)
