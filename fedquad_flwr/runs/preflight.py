@@ -3,7 +3,9 @@
 PyTorch is imported only where a check needs it, since it otherwise loads while Ray starts.
 """
 
+import re
 from importlib.util import find_spec
+from pathlib import Path
 
 from fedquad_flwr.config.compose import CONF, typed_groups, typed_settings
 from fedquad_flwr.config.schema import GROUPS, Config, Job
@@ -25,7 +27,7 @@ def preflight(job: Job) -> None:
         from fedquad_flwr.methods.build import check_terms
 
         check_terms(cfg.method)
-    if cfg.model.backbone.startswith("timm/"):
+    if cfg.model.backbone.startswith("timm/") and not _in_timms_source(cfg.model.backbone):
         from fedquad_flwr.models.backbones import pretrained_normalisation
 
         pretrained_normalisation(cfg.model.backbone, 3)  # which looks the name up
@@ -45,6 +47,15 @@ def _check_network(cfg: Config) -> None:
         own_class(name)
     if size and channels:
         model_spec(cfg, ("a", "b"), size, channels, None, None)
+
+
+def _in_timms_source(backbone: str) -> bool:
+    """Whether timm lists the model. Its files are read in far less time than it is imported."""
+    if not (spec := find_spec("timm")):
+        return False
+    listed = re.compile(rf"""['"]{re.escape(backbone.removeprefix("timm/"))}(\.[\w-]+)?['"]:""")
+    sources = Path(str(spec.origin)).parent.glob("models/*.py")
+    return any(listed.search(path.read_text("utf-8")) for path in sources)
 
 
 def _has_our_terms(job: Job) -> bool:

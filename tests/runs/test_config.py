@@ -81,6 +81,18 @@ def test_help_and_mistakes_import_neither_torch_nor_ray():
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 
 
+def test_a_timm_backbone_is_not_imported_before_ray_starts(tmp_path):
+    pytest.importorskip("timm")
+    code = (
+        "import sys; from fedquad_flwr.cli import main, train;"
+        "train.simulate = lambda runs: ['finished'] * len(runs);"
+        "names = 'timm/resnet18,timm/resnet18.a1_in1k,timm/vit_tiny_patch16_224';"
+        "assert main(['train', '-m', 'model.backbone=' + names]) == 0;"
+        "assert not {'torch', 'timm'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
+
+
 def test_help_explains_every_setting_with_its_value(capsys):
     with pytest.raises(SystemExit):
         main(["train", "method=moon", "local.lr=0.5", "data.path='/a$b'", "--help"])

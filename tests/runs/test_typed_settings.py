@@ -45,6 +45,8 @@ def test_a_typed_server_is_the_same_under_any_method(server):
         ("-m partition=iid,classes partition.alpha=0.1", "partition.alpha"),
         ("hydra.run.dir=here", "output"),
         ("model.backbone=resnet81", "model.backbone"),
+        ("model.backbone=timm/resnet81", "timm"),
+        ("model.backbone=timm/resnet18.a1", "timm"),
         ("-m seed=range(1000000000) rounds=1,2", "at most 1,000"),
         ("data=custom data.path=a\x1b[2Jb", r"a\x1b[2Jb"),
     ],
