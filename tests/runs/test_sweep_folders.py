@@ -38,6 +38,21 @@ def test_a_moved_copy_is_the_same_run_and_changed_images_are_not(drive, quick, t
     assert moved.resume == str(run.path)
 
 
+def test_a_changed_saved_split_is_other_data_and_a_moved_one_is_not(drive, quick, tmp_path):
+    for seed, name in enumerate("ab"):
+        assert main(["partition", "clients=40", f"seed={seed}", f"output={tmp_path}/{name}"]) == 0
+    settings, root = ("partition=saved", "rounds=0", "eval.scores=[head]"), tmp_path / "sweep"
+    run = drive(*settings, f"partition.path={tmp_path}/a", f"output={root}/run")
+    (tmp_path / "a").rename(tmp_path / "moved")
+    (tmp_path / "b").rename(tmp_path / "a")
+    changed, moved = (
+        placed(root, *quick, *settings, f"partition.path={tmp_path}/{x}") for x in ("a", "moved")
+    )
+    assert not changed.resume and moved.resume == str(run.path)
+    other = drive(*settings, f"partition.path={tmp_path}/a")
+    assert other.summary["data_id"] != run.summary["data_id"]
+
+
 def test_runs_of_format_1_are_found_where_they_are_the_same(drive, quick, tmp_path):
     for method in ("fedavg", "moon"):
         run = drive(f"method={method}", "rounds=0", f"output={tmp_path}/sweep/{method}")
