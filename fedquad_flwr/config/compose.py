@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from fedquad_flwr.config.help import explain_settings
-from fedquad_flwr.config.keys import dotted
+from fedquad_flwr.config.keys import PATHS, dotted, flat, with_values
 from fedquad_flwr.config.schema import METHOD_KEYS, Config, Job
 from fedquad_flwr.config.sweepers import (
     Multirun,
@@ -39,8 +39,6 @@ QUIETLY_UP_TO = 50  # runs, whose settings take about a second to check
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout or a Flower bundle.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
-PATHS = ("data.path", "data.images", "data.cache", "partition.path", "output", "resume")
 
 ConfigStore.instance().store("schema", Config)
 OmegaConf.register_new_resolver(
@@ -136,19 +134,15 @@ def command_line(argv: list[str]) -> list[Job] | Search:
 
 def anchor_paths(cfg: Config, folder: Path | None) -> Config:
     """Make the paths absolute. With no folder to start from, a relative one is refused."""
-    places = {"data.": cfg.data, "partition.": cfg.partition, "": cfg}
-    for key in PATHS:
-        name = key.rpartition(".")[2]
-        owner = places[key.removesuffix(name)]
-        if (value := getattr(owner, name)) is not None:
-            path = Path(value).expanduser()
-            if folder is None and not path.is_absolute():
-                raise FedQuadError(
-                    f"{key}={value} is relative, and Flower doesn't say where `flwr run` was "
-                    "typed: give an absolute path, or add --stream"
-                )
-            setattr(owner, name, str(((folder or Path()) / path).resolve()))
-    return cfg
+    values = flat(cfg)
+    paths = {key: Path(values[key]).expanduser() for key in PATHS if values[key] is not None}
+    for key, path in paths.items():
+        if folder is None and not path.is_absolute():
+            raise FedQuadError(
+                f"{key}={values[key]} is relative, and Flower doesn't say where `flwr run` was "
+                "typed: give an absolute path, or add --stream"
+            )
+    return with_values(cfg, {k: str(Path(folder or "", x).resolve()) for k, x in paths.items()})
 
 
 def _quoted(override: str) -> str:

@@ -41,11 +41,20 @@ class RunFolder:
         with lock:
             yield
 
-    def check_free(self) -> None:
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def is_finished(self) -> bool:
+        return self.summary().get("status") == "finished"
+
+    def is_free(self) -> bool:
         """A run that failed before its first round has nothing to lose, and may be replaced."""
-        present = {name for name in _OURS if (self.path / name).exists()}
+        present = set(filter(self.has, _OURS))
         failed_at_once = present == {CONFIG, SUMMARY} and self.summary().get("status") == "failed"
-        if present and not failed_at_once:
+        return failed_at_once or not present
+
+    def check_free(self) -> None:
+        if not self.is_free():
             raise FedQuadError(
                 f"output={self.path} already holds a run: choose another folder, or go on with "
                 "that one by `fedquad resume`"
@@ -85,8 +94,11 @@ class RunFolder:
 
     def checkpoint_header(self) -> dict[str, Any]:
         """Empty where there is no checkpoint."""
-        path = self.path / CHECKPOINT
-        return read_header(path) if path.exists() else {}
+        return read_header(self.path / CHECKPOINT) if self.has(CHECKPOINT) else {}
+
+    def population(self) -> dict[str, Any]:
+        """The checkpoint's record of the clients and their data; empty where there is none."""
+        return self.checkpoint_header().get("population") or {}
 
     def append_round(self, line: dict[str, Any]) -> None:
         with naming(self.path / METRICS), (self.path / METRICS).open("a") as file:

@@ -36,7 +36,7 @@ def data_id_of(path: Path) -> str | None:
     if known := folder.summary().get("data_id"):
         return str(known)
     try:
-        if not (record := folder.checkpoint_header().get("population")):
+        if not (record := folder.population()):
             return None
         if "sites" in record:
             return deployed_data_id(record)

@@ -49,8 +49,7 @@ class StoredRuns:
         left_open = {key for key in chosen if asked.get(key) in (None, "auto", "mps")}
         if any(asked[key] != kept[key] for key in FILLED_IN - left_open):
             return False
-        has_trained = any((folder.path / name).exists() for name in (CHECKPOINT, MODEL))
-        if not has_trained and folder.summary().get("status") != "finished":
+        if not (folder.has(CHECKPOINT) or folder.has(MODEL) or folder.is_finished()):
             return all(asked[key] == kept[key] for key in _LOOKED_INTO - FILLED_IN)
         # Format 1 didn't calibrate. Its runs count where calibrating would hold no image out.
         uncalibrated = stored.data.rules == 1 and cfg.eval.calibrate > stored.eval.calibrate
@@ -66,8 +65,7 @@ class StoredRuns:
 
     def _has_same_split(self, cfg: Config, folder: RunFolder) -> bool:
         owners = split_clients(cfg, self._dataset(cfg)).owners
-        record = folder.checkpoint_header().get("population") or {}
-        return record.get("split") == hashlib.sha256(owners.tobytes()).hexdigest()
+        return folder.population().get("split") == hashlib.sha256(owners.tobytes()).hexdigest()
 
     def _dataset(self, cfg: Config) -> Dataset:
         if (key := repr(cfg.data)) not in self._datasets:

@@ -33,13 +33,14 @@ def resumed(job: Job) -> Config:
     stored = folder.config()
     if job.cfg.output not in (None, path):
         raise FedQuadError("a resumed run stays in its folder: leave `output` out")
-    kept, asked, typed = flat(stored), flat(job.cfg), _typed(job)
+    kept, asked, summary = flat(stored), flat(job.cfg), folder.summary()
+    typed = _typed(job, kept)
     for key in sorted(typed - MAY_CHANGE, key=lambda key: (not key.endswith(".name"), key)):
-        left_open = key in folder.summary().get("filled_in", []) and asked.get(key) is None
+        left_open = key in summary.get("filled_in", []) and asked.get(key) is None
         if kept.get(key) != asked.get(key) and not left_open:
             raise FedQuadError(f"{key} is {kept.get(key)} in this run, and cannot change on resume")
-    header = _header_if_whole(folder)
-    if header.get("round", 0) > _finished_rounds(folder, stored.rounds):
+    header = _header_if_whole(folder.path / CHECKPOINT)
+    if header.get("round", 0) > (summary["rounds"] if folder.is_finished() else stored.rounds):
         stored.rounds = header["notes"].get(ROUNDS_ASKED, stored.rounds)
     changes = {key: asked[key] for key in typed & MAY_CHANGE}
     cfg = with_values(stored, changes | {"output": path, "resume": path})
@@ -54,11 +55,11 @@ def resumed(job: Job) -> Config:
 def has_ended(cfg: Config) -> bool:
     """Whether the run is finished, with no round left to train and no model to make again."""
     folder = RunFolder(str(cfg.output))
-    summary = folder.summary()
-    if not cfg.resume or summary.get("status") != "finished":
+    if not cfg.resume or not folder.is_finished():
         return False
-    done, header = summary["rounds"], _header_if_whole(folder)
-    if header and summary["mode"] == "simulation" and not _is_whole(folder.path / MODEL):
+    summary, header = folder.summary(), _header_if_whole(folder.path / CHECKPOINT)
+    done = summary["rounds"]
+    if header and summary["mode"] == "simulation" and not _header_if_whole(folder.path / MODEL):
         return False
     if cfg.rounds <= done:
         return cfg.rounds == done
@@ -73,8 +74,9 @@ def check_resumable(cfg: Config) -> None:
     folder = RunFolder(str(cfg.output))
     summary, header = folder.summary(), folder.checkpoint_header()
     done = header.get("round", 0)
-    if summary.get("status") == "finished" or (folder.path / MODEL).exists():
-        if "status" not in summary and not _may_be_scored_again(folder, header):
+    if folder.is_finished() or folder.has(MODEL):
+        # A simulation gives the same scores again. A damaged file is left for its owner to delete.
+        if "status" not in summary and (folder.has(SUMMARY) or "split" not in folder.population()):
             raise CannotResume(f"{folder.path / SUMMARY} is missing or damaged")
         if done < summary.get("rounds", 0):
             raise CannotResume(
@@ -92,15 +94,15 @@ def check_resumable(cfg: Config) -> None:
 def what_is_left(cfg: Config, error: BaseException) -> str:
     """A sentence to follow the error of a failed run."""
     folder = RunFolder(str(cfg.output))
-    if folder.summary().get("status") == "finished":
+    if folder.is_finished():
         return f"The finished run in {cfg.output} keeps its model and scores."
-    has_begun = isinstance(error, Interrupted) or (folder.path / CHECKPOINT).exists()
+    has_begun = isinstance(error, Interrupted) or folder.has(CHECKPOINT)
     if has_begun and not isinstance(error, CannotResume):
         return f"The run in {cfg.output} can be resumed."
     return f"(output: {cfg.output})"
 
 
-def _typed(job: Job) -> set[str]:
+def _typed(job: Job, stored: dict[str, Any]) -> set[str]:
     """The keys that the overrides speak of. A group stands for its name."""
     groups, settings = typed_groups(job.overrides), typed_settings(job.overrides)
     asked = flat(job.cfg)
@@ -110,27 +112,10 @@ def _typed(job: Job) -> set[str]:
         without = flat(compose([*rest, "resume=."]))
         keys |= {key for key in asked.keys() | without.keys() if asked.get(key) != without.get(key)}
     # `~method.terms.NAME` speaks of all that is under it.
-    stored = flat(RunFolder(str(job.cfg.resume)).config())
     return keys | {key for key in stored if key.startswith(tuple(f"{each}." for each in settings))}
 
 
-def _may_be_scored_again(folder: RunFolder, header: dict[str, Any]) -> bool:
-    """A simulation gives the same results again. A damaged file is left for its owner to delete."""
-    return "split" in (header.get("population") or {}) and not (folder.path / SUMMARY).exists()
-
-
-def _finished_rounds(folder: RunFolder, otherwise: int) -> int:
-    summary = folder.summary()
-    return summary["rounds"] if summary.get("status") == "finished" else otherwise
-
-
-def _header_if_whole(folder: RunFolder) -> dict[str, Any]:
+def _header_if_whole(path: Path) -> dict[str, Any]:
     with suppress(CannotResume):
-        return folder.checkpoint_header()
+        return read_header(path)
     return {}
-
-
-def _is_whole(path: Path) -> bool:
-    with suppress(CannotResume):
-        return bool(read_header(path))
-    return False
