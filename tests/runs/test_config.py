@@ -2,8 +2,7 @@ import re
 import subprocess
 import sys
 import tomllib
-from dataclasses import asdict, replace
-from functools import reduce
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -147,14 +146,7 @@ def test_the_core_imports_with_torch_and_numpy_alone():
     ],
 )
 def test_each_run_of_a_named_sweep_is_another_cell_of_the_papers_table(table, narrowed, count):
-    def value(cfg, key):
-        return reduce(lambda node, name: node[name], key.split("."), asdict(cfg))
-
-    found = [
-        cell
-        for job in command_line([f"experiment=table{table}", *narrowed])
-        for cell in cells()
-        if cell.table == table
-        and all(value(job.cfg, key) == wanted for key, wanted in cell.settings.items())
-    ]
+    runs = [flat(job.cfg) for job in command_line([f"experiment=table{table}", *narrowed])]
+    wanted = [cell for cell in cells() if cell.table == table]
+    found = [cell for run in runs for cell in wanted if cell.settings.items() <= run.items()]
     assert len(found) == len(set(found)) == count
