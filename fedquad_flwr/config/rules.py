@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal, get_args, get_origin
 
 from fedquad_flwr.errors import FedQuadError
@@ -30,7 +31,7 @@ def one_of(*choices: object) -> Rule:
 
 
 def number(wording: str, allows: Callable[[float], bool]) -> Rule:
-    return Rule(wording, lambda x: isinstance(x, int | float) and type(x) is not bool and allows(x))
+    return Rule(wording, lambda x: isinstance(x, Real) and type(x) is not bool and allows(x))
 
 
 def between(low: float, high: float) -> Rule:

@@ -7,6 +7,7 @@ from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.federation.server import Server
 from fedquad_flwr.hardware import cores
+from fedquad_flwr.methods.build import check_terms
 from fedquad_flwr.queries.messages import DirectLink
 from fedquad_flwr.simulation.setup import set_up_simulation
 from fedquad_flwr.simulation.worker import SimulatedWorker
@@ -16,6 +17,8 @@ class Federation(Server):
     """`play` until `done`, and `final_model` is what `fedquad train` stores. It writes no files."""
 
     def __init__(self, cfg: Config, dataset: Dataset) -> None:
+        cfg.check()
+        check_terms(cfg.method)
         self.link = DirectLink(
             SimulatedWorker(cores(), lambda _: dataset).handle, cfg.runtime.nodes
         )
