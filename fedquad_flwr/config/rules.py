@@ -30,7 +30,7 @@ def one_of(*choices: object) -> Rule:
     return Rule("one of " + ", ".join(map(str, choices)), choices.__contains__)
 
 
-def number(wording: str, allows: Callable[[float], bool]) -> Rule:
+def number(wording: str, allows: Callable[[Any], bool]) -> Rule:
     return Rule(wording, lambda x: isinstance(x, Real) and type(x) is not bool and allows(x))
 
 

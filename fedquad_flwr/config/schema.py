@@ -4,12 +4,12 @@ Hydra takes the types and defaults from here, `Section.check` the rules, and `fe
 all four. A file under conf/ holds only what it changes.
 """
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, TypeVar
 
+from fedquad_flwr.config.limits import HUGE, MAX_CHANNELS, MAX_CLIENTS, MAX_SIZE, MIN_SIZE
 from fedquad_flwr.config.rules import (
     BELOW_ONE,
     NOT_NEGATIVE,
@@ -26,12 +26,12 @@ from fedquad_flwr.errors import FedQuadError
 
 GROUPS = ("method", "data", "partition", "server")  # each is also a folder of options in conf/
 METHOD_KEYS = ("name", "terms", "sampler", "mining")  # every method has these
-MAX_CLIENTS = 1_000_000
 
 _HEADING = Rule("a column's heading, or none", lambda text: bool(text.strip()))
-_RANGE = Rule(
+_LEVEL = between(-2 * HUGE, 2 * HUGE)
+RANGE = Rule(
     "two numbers as [LOW,HIGH], the first below the second",
-    lambda values: len(values) == 2 and -math.inf < values[0] < values[1] < math.inf,
+    lambda values: len(values) == 2 and all(map(_LEVEL.allows, values)) and values[0] < values[1],
 )
 _PARTITION = one_of("dirichlet", "pooled", "iid", "classes", "quantity", "sites", "saved")
 _ALPHA = number("above 0 (inf is IID)", lambda x: x >= 1e-100)
@@ -58,7 +58,10 @@ class Section:
     """A part's settings. A rule doesn't apply to None, which leaves a setting open."""
 
     def check(self, prefix: str = "") -> None:
-        """Refuse the first value that breaks its rule, or that conflicts with another."""
+        """Refuse the first value that breaks its rule, or that conflicts with another.
+
+        `prefix` is the section's place in the keys that the error names, such as "data.".
+        """
         for each in fields(self):
             if isinstance(value := getattr(self, each.name), Section):
                 value.check(f"{prefix}{each.name}.")
@@ -106,18 +109,23 @@ class ColumnsConfig(Section):
 class DataConfig(Section):
     name: Annotated[str, "chosen by data=NAME"] = "digits"
     path: Annotated[str | None, "class folders, a manifest, an .npz or an official archive"] = None
-    size: Annotated[int | None, "the images' side; null: chosen from the data"] = None
-    channels: Annotated[int | None, "of the images; null: the data's"] = None
+    size: Annotated[int | None, between(MIN_SIZE, MAX_SIZE), "a side; null: by the data"] = None
+    channels: Annotated[int | None, between(1, MAX_CHANNELS), "null: the data's"] = None
     test_fraction: Annotated[float, BELOW_ONE, "held out where the data has no test set"] = 0.2
     cache: Annotated[str | None, "the folder for decoded images; null: the user's cache"] = None
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     images: Annotated[str | None, "a manifest's images; null: at or under its own folder"] = None
-    range: Annotated[list[float] | None, _RANGE, "the values that become black and white"] = None
+    range: Annotated[list[float] | None, RANGE, "the values that become black and white"] = None
     rules: Annotated[int, between(1, 2), "how files are read; a run of FedQuad 0.2 keeps 1"] = 2
 
     def conflicts(self) -> Iterator[str]:
         if self.rules == 1 and self.range:
             yield "data.range can't be set under data.rules=1, which scales by type"
+
+
+def check_shape(size: int, channels: int) -> None:
+    """For a shape that a model file gives."""
+    DataConfig(size=size, channels=channels).check("data.")
 
 
 @dataclass
@@ -128,6 +136,10 @@ class PartitionConfig(Section):
     ] = 0.5
     classes_per_client: Annotated[int, POSITIVE, OnlyFor("classes"), "that a client holds"] = 2
     path: Annotated[str | None, OnlyFor("saved"), "a file of `fedquad partition`"] = None
+
+    def conflicts(self) -> Iterator[str]:
+        if self.name == "saved" and not self.path:
+            yield "partition=saved needs partition.path, as `fedquad partition` prints it"
 
 
 @dataclass

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from fedquad_flwr.config.limits import MAX_CLASSES, MAX_IMAGES, check_count
 from fedquad_flwr.config.schema import DataConfig
 from fedquad_flwr.data.cache import DESCRIPTION
 from fedquad_flwr.data.dataset import encoded
 from fedquad_flwr.data.decode import STORED
 from fedquad_flwr.data.images.pixel_range import Range, agreed_range, own_range
 from fedquad_flwr.data.images.stream import Unreadable, choose_shape, decoded, with_progress
-from fedquad_flwr.data.limits import MAX_CLASSES, MAX_IMAGES, check_count
 from fedquad_flwr.data.pixel_file import PixelFile
 from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.splits.assignment import assign_splits, rows_by_site

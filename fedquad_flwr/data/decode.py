@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from fedquad_flwr.config.limits import MAX_CHANNELS
 from fedquad_flwr.data.images.by_type import deep_values, read_by_type, shape_by_type
 from fedquad_flwr.data.images.formats import DEEP_GREY, GREY, file_shape, is_lossy, read_file
 from fedquad_flwr.data.images.pixel_range import Range, are_fractions, eight_bits, extent
 from fedquad_flwr.data.images.samples import Samples, upright, with_alpha
-from fedquad_flwr.data.limits import MAX_CHANNELS
 from fedquad_flwr.data.readers.listing import Packed, Picture
 
 # How an image was stored, which its pixels no longer show.

@@ -13,8 +13,6 @@ from filelock import FileLock, Timeout
 from fedquad_flwr.config.schema import DataConfig
 from fedquad_flwr.data.cache import cache_root, open_dataset
 from fedquad_flwr.data.dataset import Dataset
-from fedquad_flwr.data.images.pixel_range import check_range
-from fedquad_flwr.data.limits import check_shape
 from fedquad_flwr.data.readers import tiny_imagenet
 from fedquad_flwr.data.readers.sources import PUBLISHED, Source, find_source
 from fedquad_flwr.errors import FedQuadError
@@ -27,14 +25,7 @@ VERSION = 3  # raise it when the same files would be decoded or split differentl
 
 def load_dataset(cfg: DataConfig) -> Dataset:
     """The data set. Its folder is named for its content, wherever and whenever that was read."""
-    check_shape(cfg.size, cfg.channels)
-    check_range(cfg.range or ())
-    if cfg.rules not in (1, 2):
-        raise FedQuadError(f"data.rules must be 1 or 2, not {cfg.rules}")
-    if cfg.rules == 1 and cfg.range:
-        raise FedQuadError("data.range can't be set under data.rules=1, which scales by type")
-    if not 0 <= cfg.test_fraction < 1:
-        raise FedQuadError(f"data.test_fraction must be in [0, 1), not {cfg.test_fraction}")
+    cfg.check("data.")
     if cfg.path:
         path = Path(cfg.path).expanduser()
         # A manifest that is a link keeps its place, because its paths start there.

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from fedquad_flwr.config.limits import MAX_CLASSES, check_count
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import canonical, sorted_names
 from fedquad_flwr.data.images.pixel_range import Range, agreed_range
-from fedquad_flwr.data.limits import MAX_CLASSES, check_count
 from fedquad_flwr.data.splits.calibration_images import choose_share, share_is_open
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.spec import ModelSpec

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.client.device import choose_device
+from fedquad_flwr.config.schema import check_shape
 from fedquad_flwr.data.images.pixel_range import check_range
 from fedquad_flwr.data.images.stream import decoded, with_progress
-from fedquad_flwr.data.limits import check_shape
 from fedquad_flwr.data.readers.listing import Picture
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import calibrated

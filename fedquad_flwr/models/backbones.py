@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedquad_flwr.data.limits import MAX_SIZE, check_shape
+from fedquad_flwr.config.limits import MAX_SIZE
+from fedquad_flwr.config.schema import check_shape
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.cnn import PaperCNN
 from fedquad_flwr.models.own_backbone import own_backbone

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedquad_flwr.config.parts import find_part
-from fedquad_flwr.data.limits import check_shape
+from fedquad_flwr.config.schema import check_shape
 from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.models.spec import ModelSpec
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from fedquad_flwr.data.limits import MAX_IMAGES
+from fedquad_flwr.config.limits import MAX_IMAGES
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.participation import share_of

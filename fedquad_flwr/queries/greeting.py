@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fedquad_flwr.data import limits
+from fedquad_flwr.config import limits
 from fedquad_flwr.data.images.pixel_range import check_range
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.queries.declaration import Combine, Field, Query

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset
-from fedquad_flwr.data.splits.partition_file import load_split
+from fedquad_flwr.data.splits.partition_file import load_split, owners_digest
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.runs.folder import RunFolder
 
@@ -17,7 +17,7 @@ def simulated_data_id(cfg: Config, dataset: Dataset) -> str:
     if cfg.partition.name != "saved":
         return dataset.folder.name
     owners = load_split(Path(str(cfg.partition.path)), dataset).owners
-    return _with_split(dataset.folder.name, hashlib.sha256(owners.tobytes()).hexdigest())
+    return _with_split(dataset.folder.name, owners_digest(owners))
 
 
 def deployed_data_id(record: dict[str, Any]) -> str:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from fedquad_flwr.config.compose import CONF, typed_groups, typed_settings
 from fedquad_flwr.config.schema import GROUPS, Config, Job
-from fedquad_flwr.data.limits import check_shape
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.spec import names_a_class
 
@@ -20,9 +19,6 @@ def preflight(job: Job) -> None:
         raise FedQuadError('tensorboard=true needs an extra: pip install ".[tensorboard]"')
     if cfg.resume:
         return
-    check_shape(cfg.data.size, cfg.data.channels)
-    if cfg.partition.name == "saved" and not cfg.partition.path:
-        raise FedQuadError("partition=saved needs partition.path, as `fedquad partition` prints it")
     if not _has_our_terms(job):
         from fedquad_flwr.methods.build import check_terms
 

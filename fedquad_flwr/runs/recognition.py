@@ -1,6 +1,5 @@
 """Which stored run of a sweep's folder, if any, is the one that a job asks for."""
 
-import hashlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -11,6 +10,8 @@ from fedquad_flwr.config.unused import unused
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.splits.partition import split_clients
+from fedquad_flwr.data.splits.partition_file import owners_digest
+from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.runs.folder import CHECKPOINT, CONFIG, MODEL, RunFolder
 from fedquad_flwr.runs.identity import data_id_of, simulated_data_id
 
@@ -32,7 +33,12 @@ class StoredRuns:
         self._datasets: dict[str, Dataset] = {}
         for path in sorted(root.glob("*/" + CONFIG)):
             folder = RunFolder(path.parent)
-            cfg = folder.config()
+            try:
+                cfg = folder.config()
+            except FedQuadError:
+                if folder.is_free():  # a release that checked later stored an impossible setting
+                    continue
+                raise
             self._alike[settings_key(cfg, _LOOKED_INTO)].append((folder, cfg))
 
     def find(self, job: Job) -> tuple[RunFolder, Config] | None:
@@ -65,7 +71,7 @@ class StoredRuns:
 
     def _has_same_split(self, cfg: Config, folder: RunFolder) -> bool:
         owners = split_clients(cfg, self._dataset(cfg)).owners
-        return folder.population().get("split") == hashlib.sha256(owners.tobytes()).hexdigest()
+        return folder.population().get("split") == owners_digest(owners)
 
     def _dataset(self, cfg: Config) -> Dataset:
         if (key := repr(cfg.data)) not in self._datasets:

@@ -1,7 +1,6 @@
 """Virtual clients, as the server sees them: the parts of a split, dealt out to workers."""
 
 import copy
-import hashlib
 import math
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.splits.partition import Split
+from fedquad_flwr.data.splits.partition_file import owners_digest
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.sampling import MOST_THREADS, balanced_groups, threads_per_client
@@ -33,7 +33,7 @@ class VirtualClients(Population):
             split.sizes,
             cfg.faults.round_timeout,
         )
-        owners = hashlib.sha256(split.owners.tobytes()).hexdigest()
+        owners = owners_digest(split.owners)
         self._record = {"data": self.dataset.folder.name, "split": owners}
         if record not in (None, self._record):
             raise FedQuadError("the images or their split have changed since this run began")

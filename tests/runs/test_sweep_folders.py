@@ -11,6 +11,7 @@ from fedquad_flwr.cli import main
 from fedquad_flwr.config.compose import command_line
 from fedquad_flwr.queries.messages import DirectLink
 from fedquad_flwr.runs import driver
+from fedquad_flwr.runs.folder import RunFolder
 from fedquad_flwr.runs.jobs import place_sweep
 from fedquad_flwr.simulation.worker import SimulatedWorker
 
@@ -65,6 +66,15 @@ def test_runs_of_format_1_are_found_where_they_are_the_same(drive, quick, tmp_pa
 
     assert found("method=fedavg") and found("method=moon", "method.first_visit=none")
     assert not found("method=moon") and not found("method=fedavg", "eval.calibrate=true")
+
+
+def test_a_run_that_failed_on_its_settings_does_not_block_its_sweep(tmp_path):
+    cfg, failed = placed(tmp_path, "seed=0"), RunFolder(tmp_path / "failed")
+    failed.path.mkdir()
+    cfg.data.size = 2
+    failed.write_config(cfg)
+    failed.write_summary({"status": "failed"})
+    assert placed(tmp_path, "seed=0").output == cfg.output
 
 
 def test_a_sweep_keeps_the_folder_that_the_first_release_gave_it():

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.config.limits import HUGE
+from fedquad_flwr.config.schema import RANGE
 
 Range = tuple[float, ...]  # (black, white), or empty if every image that was measured is 8-bit
 Extent = tuple[float, float]  # NaN for an image without a value
@@ -17,16 +18,14 @@ Extent = tuple[float, float]  # NaN for an image without a value
 USUAL_WHITES = (1, 255, 65535)
 # What sensors and GIS programs write where they have no measurement.
 NO_DATA = (-(2**31), -99999, -32768, -32767, -9999, -999, 9999, 32767, 65535, 2**31 - 1, 2**32 - 1)
-HUGE = 1e19  # any value this large also means that
 MEASURED_PIXELS = 2**16  # of one image
 WIDE = 64  # on a range that reaches this far, an image of fractions would be black
 
 
 def check_range(values: Sequence[float]) -> None:
     """Refuse all but an empty range and two finite numbers in order."""
-    numbers = all(isinstance(each, int | float) and abs(each) <= 2 * HUGE for each in values)
-    if len(values) and not (numbers and len(values) == 2 and values[0] < values[1]):
-        raise FedQuadError(f"data.range must be [black,white] with black lower, not {values}")
+    if len(values):
+        RANGE.check("data.range", values)
 
 
 def extent(values: np.ndarray, visible: np.ndarray | None = None) -> Extent:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from fedquad_flwr.config.limits import MIN_SIZE
 from fedquad_flwr.data.decode import decode_all, largest_shape
 from fedquad_flwr.data.images.parallel import parallel_map
 from fedquad_flwr.data.images.pixel_range import Range
-from fedquad_flwr.data.limits import MIN_SIZE
 from fedquad_flwr.data.readers.listing import Listing, Packed, Picture
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import write_atomically

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
+from fedquad_flwr.config.limits import MAX_CHANNELS, MAX_PIXELS
 from fedquad_flwr.data.images.samples import Samples, with_alpha
-from fedquad_flwr.data.limits import MAX_CHANNELS, MAX_PIXELS
 
 # It logs each quirk of each file. One that matters raises, and is named with the others.
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from fedquad_flwr.config.limits import MAX_IMAGES
 from fedquad_flwr.data.dataset import canonical, sorted_names
-from fedquad_flwr.data.limits import MAX_IMAGES
 from fedquad_flwr.errors import FedQuadError
 
 READABLE = ".png .jpg .jpeg .jpe .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .pnm .jp2"

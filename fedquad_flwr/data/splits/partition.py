@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedquad_flwr.config.limits import MAX_CLIENTS
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset, rows_by_value
 from fedquad_flwr.data.splits import partition_rules as rules
@@ -23,7 +24,6 @@ from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.seeds import generator
 
 DEFAULT_CLIENTS = 10
-MAX_CLIENTS = 1_000_000
 MAX_CELLS = 200_000_000  # clients x classes, the size of `Split.counts`
 
 
@@ -76,6 +76,7 @@ class Split:
 
 def split_clients(cfg: Config, dataset: Dataset) -> Split:
     """The clients' images, and those that are held out for validation or calibration."""
+    cfg.partition.check("partition.")
     split, share = _shared_out(cfg, dataset), cfg.eval.calibration_share
     # A saved split keeps its owners: `fedquad partition` has made this choice already.
     is_open = share_is_open(cfg) and cfg.partition.name != "saved"
@@ -110,18 +111,14 @@ def _shared_out(cfg: Config, dataset: Dataset) -> Split:
 
 def _owners(cfg: Config, labels: np.ndarray, clients: int) -> np.ndarray:
     partition, rng = cfg.partition, generator(cfg.seed, "partition")
-    if not partition.alpha >= 1e-100:
-        raise FedQuadError(f"partition.alpha must be above 0 (inf is IID), not {partition.alpha}")
     match partition.name:
-        case "dirichlet" | "pooled":
-            return rules.label_skew(labels, clients, partition.alpha, rng)
         case "iid":
             return rules.iid(len(labels), clients, rng)
         case "quantity":
             return rules.quantity_skew(len(labels), clients, partition.alpha, rng)
         case "classes":
             return rules.few_classes(labels, clients, partition.classes_per_client, rng)
-    raise FedQuadError(f"partition: unknown partition {partition.name!r}")
+    return rules.label_skew(labels, clients, partition.alpha, rng)  # dirichlet, pooled
 
 
 def _sites(cfg: Config, dataset: Dataset) -> Split:
@@ -139,9 +136,7 @@ def _sites(cfg: Config, dataset: Dataset) -> Split:
 
 
 def _saved(cfg: Config, dataset: Dataset) -> Split:
-    if cfg.partition.path is None:
-        raise FedQuadError("partition=saved needs partition.path, as `fedquad partition` prints it")
-    saved = load_split(Path(cfg.partition.path), dataset)
+    saved = load_split(Path(str(cfg.partition.path)), dataset)
     _check_clients(saved.clients, dataset)
     if cfg.clients not in (None, saved.clients):
         raise FedQuadError(

@@ -25,6 +25,11 @@ class SavedSplit:
     rules: int  # data.rules, under which its images were read
 
 
+def owners_digest(owners: np.ndarray) -> str:
+    """What a run knows its split by."""
+    return hashlib.sha256(owners.tobytes()).hexdigest()
+
+
 def save_split(path: Path, split: SavedSplit, dataset: Dataset) -> None:
     """Write a new file; an existing one raises FileExistsError."""
     with path.open("xb") as file:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from fedquad_flwr.data.limits import MAX_IMAGES, check_count
+from fedquad_flwr.config.limits import MAX_IMAGES, check_count
 from fedquad_flwr.data.readers.manifests.locate import Finder, has_suffix
 from fedquad_flwr.data.readers.manifests.sheets import NoManifest, Reading, Row, Sheet
 from fedquad_flwr.errors import FedQuadError
