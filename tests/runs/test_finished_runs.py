@@ -8,9 +8,10 @@ from itertools import count
 
 import pytest
 
+from fedquad_flwr.client import answers
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.federation import virtual, worker
 from fedquad_flwr.files import write_atomically
+from fedquad_flwr.simulation.scorer import PooledScorer
 
 SMALL = ("method=scaffold", "participation=0.025", "local.epochs=1")
 RESULTS = ("model.safetensors", "summary.json", "config.yaml", "analysis.npz")
@@ -74,9 +75,9 @@ def test_a_lost_model_or_summary_is_made_again(drive):
 def test_the_last_round_is_saved_before_it_is_scored(drive, monkeypatch, tmp_path):
     whole = drive(*SMALL)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(virtual.VirtualClients, "evaluate", lambda *_, **__: 1 / 0)
+        patch.setattr(PooledScorer, "evaluate", lambda *_, **__: 1 / 0)
         drive(*SMALL, f"output={tmp_path}/run")
-    monkeypatch.setattr(worker, "train", lambda visit: 1 / 0)
+    monkeypatch.setattr(answers, "train", lambda visit: 1 / 0)
     resumed = drive(f"resume={tmp_path}/run")
     assert resumed.model == whole.model
     assert [x.get("accuracy") for x in resumed.lines] == [x.get("accuracy") for x in whole.lines]
