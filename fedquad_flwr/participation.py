@@ -19,12 +19,18 @@ def clients_per_round(participation: float, clients: int) -> int:
     return max(1, math.floor(share_of(participation, clients) + Fraction(1, 2)))
 
 
+def draw(
+    seed: int, round_: int, eligible: np.ndarray, count: int, purpose: str = "selection"
+) -> list[int]:
+    """A uniform draw without replacement, in ascending order."""
+    return sorted(generator(seed, purpose, round_).choice(eligible, count, replace=False).tolist())
+
+
 def select(cfg: Config, sizes: np.ndarray, round_: int) -> list[int]:
-    """A uniform draw, without replacement, from the clients that have images."""
+    """A round's clients, drawn from those that have images."""
     eligible = np.flatnonzero(sizes)
     count = min(clients_per_round(cfg.participation, len(sizes)), len(eligible))
-    drawn = generator(cfg.seed, "selection", round_).choice(eligible, count, replace=False)
-    return sorted(drawn.tolist())
+    return draw(cfg.seed, round_, eligible, count)
 
 
 def leaves_out(cfg: Config, sizes: np.ndarray, images: int) -> bool:

@@ -1,4 +1,4 @@
-"""Tasks and replies as ordinary Flower records."""
+"""Tasks and replies as ordinary Flower records. docs/flower.md lists what each one holds."""
 
 import json
 import time

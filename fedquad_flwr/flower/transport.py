@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.common.constant import ErrorCode
@@ -15,6 +15,7 @@ from flwr.serverapp import Grid
 
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.flower.records import (
+    decode_arrays,
     decode_reply,
     encode_arrays,
     encode_config,
@@ -23,6 +24,7 @@ from fedquad_flwr.flower.records import (
 )
 from fedquad_flwr.flower.strategy import Aggregate, FedQuadStrategy
 from fedquad_flwr.queries.messages import Reply, Round, Task
+from fedquad_flwr.tensors import Tensors
 
 if TYPE_CHECKING:
     from fedquad_flwr.flower.engine import Engine
@@ -62,14 +64,13 @@ class Transport:
     def workers(self) -> int:
         return self.engine.workers() if self.engine else len(self.nodes())
 
-    def play(self, round_: Round) -> Any:
+    def play(self, round_: Round) -> Tensors:
         """It stands in for `Strategy.start`, which holds every reply in memory and can't resume."""
-        clients = _RunClients(round_, self)
-        strategy = FedQuadStrategy(clients=clients)
+        strategy = FedQuadStrategy(clients=_RunClients(round_, self))
         arrays, config = encode_arrays(round_.common), encode_config(round_.cfg, round_.timeout)
         messages = strategy.configure_train(round_.round, arrays, config, self.grid)
-        strategy.aggregate_train(round_.round, self.deliver(messages, round_.timeout))
-        return clients.result
+        mean, _ = strategy.aggregate_train(round_.round, self.deliver(messages, round_.timeout))
+        return decode_arrays(mean) if mean else {}
 
     def address(self, task: Task, content: RecordDict) -> Message:
         """A task for no node in particular goes to the simulated nodes in turn."""
@@ -176,8 +177,7 @@ class _RunClients:
     def aggregate(self, replies: Iterable[Message]) -> Aggregate:
         for task, reply in self.transport.match(replies):
             self.round.fold(task, reply)
-        self.result = self.round.finish()
-        return None, None
+        return encode_arrays(self.round.finish()), None  # the run writes its own line of metrics
 
 
 def _failure(reply: Message) -> Reply:

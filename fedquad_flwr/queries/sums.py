@@ -17,11 +17,12 @@ class WeightedSum:
     """Sums fp32 tensors in fixed point, each weighted by its share of `planned` images.
 
     An update may lack some tensors: each is averaged over the updates that have it.
+    With `dtype=np.float64` it takes and gives float64 tensors instead.
     It uses NumPy, whose arithmetic leaves no threads spinning on the cores that train.
     """
 
-    def __init__(self, planned: int) -> None:
-        self.planned = planned
+    def __init__(self, planned: int, dtype: type[np.floating] = np.float32) -> None:
+        self.planned, self.dtype = planned, dtype
         self.images = 0
         self.values = 0  # the numbers in all the updates together
         self._totals: Arrays = {}
@@ -29,7 +30,7 @@ class WeightedSum:
 
     def add(self, update: Tensors, images: int) -> None:
         """One client's update. If it is refused, the sum is as it was."""
-        check_finite(update)
+        check_finite(update, self.dtype)
         if not 0 < images <= 2 * self.planned:
             raise BadReply(f"it reports {images} images")
         factor = self._factor(images)
@@ -74,11 +75,11 @@ class WeightedSum:
         means = {}
         for name, total in self._totals.items():
             factor = self.planned / int(self._senders[name][0]) / SCALE
-            means[name] = torch.from_numpy(np.asarray(total * factor, np.float32))
+            means[name] = torch.from_numpy(np.asarray(total * factor, self.dtype))
         return means
 
-    def _factor(self, images: int) -> np.float32:
-        return np.float32(SCALE * images / self.planned)
+    def _factor(self, images: int) -> np.floating:
+        return self.dtype(SCALE * images / self.planned)
 
     def _fold(
         self, terms: Arrays, images: int, updates: int, senders: Arrays | None = None
@@ -95,14 +96,14 @@ class WeightedSum:
         self.images += images
 
 
-def _fixed(values: np.ndarray, factor: np.float32) -> np.ndarray:
+def _fixed(values: np.ndarray, factor: np.floating) -> np.ndarray:
     return np.rint(values * factor, out=np.empty(values.shape, np.int64), casting="unsafe")
 
 
-def check_finite(update: Tensors) -> None:
+def check_finite(update: Tensors, dtype: type[np.floating] = np.float32) -> None:
     for name, tensor in update.items():
-        if tensor.dtype != torch.float32:
-            raise BadReply(f"its {name} is not fp32")
+        if tensor.dtype != getattr(torch, dtype.__name__):
+            raise BadReply(f"its {name} is not fp{np.finfo(dtype).bits}")
         values = tensor.numpy()
         if not (values.max(initial=0) < LIMIT and values.min(initial=0) > -LIMIT):
             raise BadReply(f"its {name.rpartition('/')[2]} diverged: not finite, or above 2^25")
