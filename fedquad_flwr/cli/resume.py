@@ -18,4 +18,5 @@ def main(argv: list[str]) -> int:
         parser.error("name the run once, without resume=")
     # The folder's name is set afterwards, so that Hydra never reads it.
     cfg = replace(compose([*args.overrides, "resume=."]), resume=str(args.run.resolve()))
-    return run_one(Job(cfg, args.overrides))
+    run_one(Job(cfg, args.overrides))
+    return 0

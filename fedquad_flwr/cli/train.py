@@ -21,21 +21,25 @@ def main(argv: list[str]) -> int:
         return run_search(jobs, argv)
     if not jobs:  # Hydra has printed what was asked for
         return 0
-    return _sweep(jobs) if jobs[0].swept else run_one(jobs[0])
+    if jobs[0].swept:
+        return _sweep(jobs)
+    run_one(jobs[0])
+    return 0
 
 
-def run_one(job: Job) -> int:
+def run_one(job: Job) -> Config:
+    """Train, or go on with a run. Returns its settings, with the folder in `output`."""
     if not job.cfg.resume:
         check_path(job.cfg.data)
     cfg = place_run(job, Path.cwd() / "outputs")
     if is_finished(cfg):
         print(printable(f"FedQuad finished already. Results are in {cfg.output}"))
-        return 0
+        return cfg
     [line] = _simulate([cfg])
     if line.startswith("failed"):
         raise FedQuadError(line.removeprefix("failed: "))
     print(printable(f"FedQuad {line}"))
-    return 0
+    return cfg
 
 
 def _sweep(jobs: list[Job]) -> int:
