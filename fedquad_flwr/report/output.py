@@ -4,8 +4,8 @@ from pathlib import Path
 
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import write_atomically
-from fedquad_flwr.report.template import GENERATOR
 
+GENERATOR = b'<meta name="generator" content="FedQuad report">'  # near the top of page.yaml
 FIGURES = "report-figures"
 RECORD = ".fedquad-report"  # the names of the files that the last report wrote
 
@@ -29,4 +29,4 @@ def write_files(folder: Path, files: dict[str, bytes | str]) -> None:
 
 def _is_our_page(path: Path) -> bool:
     with path.open("rb") as file:
-        return GENERATOR.encode() in file.read(200)
+        return GENERATOR in file.read(200)

@@ -4,12 +4,13 @@ from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from pathlib import Path
 
 import jinja2
+import yaml
 
 from fedquad_flwr.report.canvas import Plot
 from fedquad_flwr.report.table import Table, printable
-from fedquad_flwr.report.template import PAGE
 
 
 @dataclass(frozen=True)
@@ -52,4 +53,5 @@ class Page:
 
 @cache
 def _template() -> jinja2.Template:
-    return jinja2.Environment(autoescape=True, finalize=printable).from_string(PAGE)
+    source = yaml.load(Path(__file__).with_suffix(".yaml").read_bytes(), yaml.CSafeLoader)["html"]
+    return jinja2.Environment(autoescape=True, finalize=printable).from_string(source)
