@@ -10,41 +10,8 @@ from fedquad_flwr.report.settings import HEADLINE, Settings, label
 from fedquad_flwr.report.study import PROTOCOLS, Group, Study, shared
 from fedquad_flwr.report.table import Table
 
-# What the paper states for all its runs. What it leaves open, such as the sampler, may be anything.
-STATED: Settings = {
-    "mode": "simulation",
-    "model.backbone": "cnn",
-    "model.embedding": 128,
-    "model.frozen": False,
-    "model.whiten": False,
-    "model.readout": "none",
-    "local.schedule": "constant",
-    "local.epochs": 5,
-    "local.batch_size": 128,
-    "local.optimizer": "adam",
-    "local.lr": 0.001,
-    "local.momentum": 0.9,
-    "local.weight_decay": 1e-5,
-    "local.augment": "none",
-    "server.name": "average",
-    "server.lr": 1.0,
-    "server.momentum": 0.0,
-    "faults.dropout": 0.0,
-    "eval.validation": 0.0,
-}
-# What holds unless an entry of paper.yaml says otherwise.
-FEDERATED: Settings = {"participation": 1.0, "partition.name": "dirichlet"}
-FEDQUAD: Settings = {"method.beta": 0.5, "method.m1": 1.0, "method.m2": 0.5}
-SIZES = {"cifar10": 32, "cifar100": 32, "tiny_imagenet": 64}
-NOTE = (
-    'The paper is "Enhancing Federated Quadruplet Learning: Stochastic Client Selection and '
-    'Embedding Stability Analysis". It does not say how it scores a model, so compare its figure '
-    "with each of ours."
-)
-NOTES = {
-    1: " We take its centralised runs to be 20 rounds of 5 epochs.",
-    5: " It gives no split for this table; ours is alpha=0.5.",
-}
+PAPER = yaml.load(Path(__file__).with_suffix(".yaml").read_bytes(), yaml.CSafeLoader)
+STATED: Settings = PAPER["stated"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,18 +25,18 @@ class Cell:
         return (
             all(ours.get(key) == value for key, value in (self.settings | STATED).items())
             and ours.get("method.mining") in (None, "random")
-            and ours.get("data.size") in (None, SIZES[ours["data.name"]])
+            and ours.get("data.size") in (None, PAPER["sizes"][ours["data.name"]])
             and ours.get("data.channels") in (None, 3)
         )
 
 
 def cells() -> Iterator[Cell]:
-    for part in yaml.load(Path(__file__).with_suffix(".yaml").read_bytes(), yaml.CSafeLoader):
+    for part in PAPER["tables"]:
         for method, figures in part["rows"].items():
             for column, figure in zip(part["columns"], figures, strict=True):
                 settings = {"method.name": method, "rounds": 20} | part["settings"] | column
-                settings = (FEDERATED if settings["clients"] > 1 else {}) | settings
-                settings = (FEDQUAD if method.startswith("fedquad") else {}) | settings
+                settings = (PAPER["federated"] if settings["clients"] > 1 else {}) | settings
+                settings = (PAPER["fedquad"] if method.startswith("fedquad") else {}) | settings
                 text = figure if isinstance(figure, str) else f"{figure:.2f}"
                 yield Cell(part["table"], settings, text)
 
@@ -81,8 +48,7 @@ def paper_tables(study: Study, whole: bool) -> Iterator[Table]:
     matched = [c for c in ours if ours[c] and (c.table != 1 or c.settings["clients"] == 1)]
     for number in sorted({cell.table for cell in matched}):
         shown = [cell for cell in (ours if whole else matched) if cell.table == number]
-        keys = ["data.name", "clients", "partition.alpha"]
-        keys += {5: ["participation"], 6: ["method.beta", "method.m1", "method.m2"]}.get(number, [])
+        keys = ["data.name", "clients", "partition.alpha", *PAPER["varied"].get(number, ())]
         same = [key for key in keys if len({cell.settings.get(key) for cell in shown}) == 1]
         keys = [key for key in keys if key not in same]
         rows = []
@@ -94,7 +60,7 @@ def paper_tables(study: Study, whole: bool) -> Iterator[Table]:
             if not ours[cell]:
                 rows.append([*start, "", cell.published, *["not run"] * len(PROTOCOLS)])
         header = ["method", "setting", "our choices", "paper", *PROTOCOLS.values()]
-        note = NOTE + NOTES.get(number, "")
+        note = f"{PAPER['note']} {PAPER['notes'].get(number, '')}".rstrip()
         title = f"Beside the paper's Table {number} (%), {label(shown[0].settings, same)}"
         context = "Our runs: " + shared(group for cell in shown for group in ours[cell])
         yield Table(title.removesuffix(", "), header, rows, note, labels=3, context=context)

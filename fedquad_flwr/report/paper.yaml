@@ -1,9 +1,52 @@
 # The accuracies, in percent, that the authors of "Enhancing Federated Quadruplet Learning: Stochastic
 # Client Selection and Embedding Stability Analysis" published in their Tables 1 to 6.
 #
-# Each entry is a table, or a part of one. A figure's settings are the entry's and its column's,
-# together with those that paper.py lists for the whole paper.
+# A figure's settings are those of its entry under `tables` and of its column, together with those
+# that hold for the whole paper.
 
+# What the paper states for all its runs. What it leaves open, such as the sampler, may be anything.
+stated:
+  mode: simulation
+  model.backbone: cnn
+  model.embedding: 128
+  model.frozen: false
+  model.whiten: false
+  model.readout: none
+  local.schedule: constant
+  local.epochs: 5
+  local.batch_size: 128
+  local.optimizer: adam
+  local.lr: 0.001
+  local.momentum: 0.9
+  local.weight_decay: 1.0e-5
+  local.augment: none
+  server.name: average
+  server.lr: 1.0
+  server.momentum: 0.0
+  faults.dropout: 0.0
+  eval.validation: 0.0
+sizes: {cifar10: 32, cifar100: 32, tiny_imagenet: 64}
+
+# What holds unless an entry says otherwise: with several clients, and for FedQuad's variants.
+federated: {participation: 1.0, partition.name: dirichlet}
+fedquad: {method.beta: 0.5, method.m1: 1.0, method.m2: 0.5}
+
+# What a table varies besides the data, the clients and alpha.
+varied:
+  5: [participation]
+  6: [method.beta, method.m1, method.m2]
+
+# Printed under every table, and then under single ones.
+note: >-
+  The paper is "Enhancing Federated Quadruplet Learning: Stochastic Client Selection and Embedding
+  Stability Analysis". It does not say how it scores a model, so compare its figure with each of
+  ours.
+notes:
+  1: We take its centralised runs to be 20 rounds of 5 epochs.
+  5: It gives no split for this table; ours is alpha=0.5.
+
+# Each entry is a table, or a part of one.
+tables:
 - table: 1
   settings: {data.name: cifar10}
   columns: [{clients: 1}]
