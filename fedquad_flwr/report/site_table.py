@@ -1,7 +1,7 @@
 """Each site's accuracy with the federated model, beside what it would have had alone."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 from fedquad_flwr.evaluation.intervals import wilson_interval
 from fedquad_flwr.report.study import Group, Stat, Study, shared
@@ -16,29 +16,9 @@ NOTE = (
 )
 
 
-@dataclass(frozen=True)
-class Accuracy:
-    stat: Stat
-    interval: tuple[float, float] | None
-
-    @classmethod
-    def of(cls, stat: Stat | None, images: Stat | None) -> "Accuracy | None":
-        if stat is None:
-            return None
-        return cls(
-            stat, wilson_interval(stat.mean, images.mean) if images and images.mean else None
-        )
-
-    def text(self) -> str:
-        """It says "seeds: 3", because beside counts of images "n=3" would read as another."""
-        seeds = self.stat.sd is not None
-        mean = self.stat.text().replace("n=", "seeds: ") if seeds else f"{self.stat.mean:.2f}"
-        return mean + (" [{:.1f}, {:.1f}]".format(*self.interval) if self.interval else "")
-
-
-def site_accuracy(group: Group, site: str, path: tuple[str, ...]) -> Accuracy | None:
+def site_accuracy(group: Group, site: str, path: tuple[str, ...]) -> Stat | None:
     images = ("test_images",) if path == ALONE_ON_ALL else ("sites", site, "test_images")
-    return Accuracy.of(group.stat("sites", site, *path), group.stat(*images))
+    return _with_interval(group.stat("sites", site, *path), group.stat(*images))
 
 
 def site_tables(study: Study) -> Iterator[Table]:
@@ -51,7 +31,7 @@ def site_table(group: Group, title: str, titled: Collection[str] = ()) -> Iterat
     if not (sites := group.sites):
         return
     overall = group.stat("accuracy", "head") or group.stat("centres_accuracy")
-    whole = Accuracy.of(overall, group.stat("test_images"))
+    whole = _with_interval(overall, group.stat("test_images"))
     federated, alone, alone_on_all = (
         [site_accuracy(group, site, path) for site in sites]
         for path in (FEDERATED, ALONE, ALONE_ON_ALL)
@@ -71,11 +51,23 @@ def site_table(group: Group, title: str, titled: Collection[str] = ()) -> Iterat
     columns = {
         name: [f"{s.mean:,.0f}" if s else "" for s in stats] for name, stats in sizes.items()
     }
-    columns |= {name: [a.text() if a else "" for a in found] for name, found in scores.items()}
+    columns |= {name: [_text(a) if a else "" for a in found] for name, found in scores.items()}
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     rows = [
         [each or "not available" for each in row]
         for row in zip(sites, *columns.values(), strict=True)
     ]
-    note = NOTE + (f" The federated model on all test images: {whole.text()}." if whole else "")
+    note = NOTE + (f" The federated model on all test images: {_text(whole)}." if whole else "")
     yield Table(title, ["site", *columns], rows, note, context=shared([group], titled))
+
+
+def _with_interval(accuracy: Stat | None, images: Stat | None) -> Stat | None:
+    if accuracy and images and images.mean:
+        return replace(accuracy, interval=wilson_interval(accuracy.mean, images.mean))
+    return accuracy
+
+
+def _text(stat: Stat) -> str:
+    """It says "seeds: 3", because beside counts of images "n=3" would read as another."""
+    mean = f"{stat.mean:.2f}" if stat.sd is None else stat.text().replace("n=", "seeds: ")
+    return mean + (" [{:.1f}, {:.1f}]".format(*stat.interval) if stat.interval else "")

@@ -33,6 +33,7 @@ class Stat:
     mean: float
     sd: float | None  # the sample's; one seed has none
     seeds: int
+    interval: tuple[float, float] | None = None  # of an accuracy: what its test images allow
 
     @classmethod
     def of(cls, values: Iterable[float | None]) -> "Stat | None":

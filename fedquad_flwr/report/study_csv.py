@@ -15,24 +15,23 @@ def csv_rows(study: Study) -> Iterator[list[object]]:
     yield [*keys, "measure", "of", "mean", "sd", "seeds", "low", "high", "positive_class", *others]
     for group in study.groups:
         swept, rest = ([group.settings.get(key) for key in each] for each in (keys, others))
-        for name, subject, stat, interval in _numbers(group):
+        for name, subject, stat in _numbers(group):
             if stat:
-                low, high = interval or (None, None)
+                low, high = stat.interval or (None, None)
                 number = [name, subject, stat.mean, stat.sd, stat.seeds, low, high]
                 positive = group.settings[POSITIVE] if name.startswith("binary.") else None
                 yield [*swept, *number, positive, *rest]
 
 
-def _numbers(group: Group) -> Iterator[tuple[str, str, Stat | None, tuple[float, float] | None]]:
+def _numbers(group: Group) -> Iterator[tuple[str, str, Stat | None]]:
     for measure in MEASURES:
         name = ".".join(measure.path)
-        yield name, "trained", group.stat(*measure.path), None
-        yield name, "untrained", group.stat("untrained", *measure.path), None
+        yield name, "trained", group.stat(*measure.path)
+        yield name, "untrained", group.stat("untrained", *measure.path)
     for protocol in PROTOCOLS:
         for index, name in enumerate(group.runs[0].classes):
             stat = group.stat("per_class_accuracy", protocol, index)
-            yield f"per_class_accuracy.{protocol}", name, stat, None
+            yield f"per_class_accuracy.{protocol}", name, stat
     for site in group.sites:
         for path in (FEDERATED, ALONE, ALONE_ON_ALL):
-            if found := site_accuracy(group, site, path):
-                yield ".".join(("sites", *path)), site, found.stat, found.interval
+            yield ".".join(("sites", *path)), site, site_accuracy(group, site, path)
