@@ -5,27 +5,21 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from fedquad_flwr.config.keys import ANNOTATIONS, CIRCUMSTANCES
+from fedquad_flwr.config.rules import OnlyFor, notes
 from fedquad_flwr.report.runs import Run, lookup
 
 Settings = dict[str, Any]
 
-NO_EFFECT = {
+NO_EFFECT = (CIRCUMSTANCES - {"faults.quorum", "faults.round_timeout", "runtime.memory"}) | {
     "seed",
-    "output",
-    "resume",
-    "tensorboard",
-    "data.cache",
-    "runtime.nodes",
-    "runtime.ray_address",
     "runtime.threads",  # changes rounding alone, and is worked out from each seed's split
-    "faults.connect_timeout",
 }
-PARTITION_KEYS = {
-    "dirichlet": "partition.alpha",
-    "pooled": "partition.alpha",
-    "quantity": "partition.alpha",
-    "classes": "partition.classes_per_client",
-    "saved": "partition.path",
+PARTITION_KEYS = {  # each with the partitions that read it
+    key: each.options
+    for key, hint in ANNOTATIONS.items()
+    for each in notes(hint, OnlyFor)
+    if key.startswith("partition.")
 }
 # Shown whenever they differ, and in this order.
 HEADLINE = (
@@ -52,9 +46,9 @@ def applicable(config: Settings, by_site: bool) -> Settings:
     name = config["partition.name"]
     if by_site and name != "saved":
         name = "sites"
-    unread = {key for key in PARTITION_KEYS.values() if key != PARTITION_KEYS.get(name)}
+    unread = {key for key, readers in PARTITION_KEYS.items() if name not in readers}
     if config["clients"] == 1 and name not in ("sites", "saved"):  # it has everything, always
-        unread |= {"partition.name", "participation", *PARTITION_KEYS.values()}
+        unread |= {"partition.name", "participation", *PARTITION_KEYS}
     if config["server.name"] != "adam":
         unread |= {"server.beta2", "server.tau"}
     return {k: v for k, v in (config | {"partition.name": name}).items() if k not in unread}
@@ -183,9 +177,7 @@ def priority(key: str) -> tuple[int, bool, str]:
         return HEADLINE.index(key) - len(HEADLINE), False, key
     if key == "mode":
         return 0, False, key
+    if key in ("data.id", "data.pixels"):
+        return 2, True, key
     derived = key in OBSERVED or key.startswith("method.terms")
-    return (
-        2 if key in ("data.id", "data.pixels") else 3 if derived else 1,
-        not key.endswith(".name"),
-        key,
-    )
+    return 3 if derived else 1, not key.endswith(".name"), key
