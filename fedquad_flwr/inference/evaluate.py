@@ -2,14 +2,12 @@
 
 import copy
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from fedquad_flwr.config.schema import ColumnsConfig, Config
 from fedquad_flwr.data.dataset import encoded, positions
@@ -27,15 +25,6 @@ from fedquad_flwr.runs.identity import data_id_of, simulated_data_id
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Tested:
-    embeddings: Tensor
-    labels: Tensor
-    site_names: tuple[str, ...]
-    sites: np.ndarray | None
-    predictions: dict[str, Tensor] = field(default_factory=dict)  # of kNN and the probe
-
-
 def evaluate(
     model: Model, run: Path, path: Path | None = None, positive: str | None = None
 ) -> dict[str, Any]:
@@ -45,26 +34,22 @@ def evaluate(
     if path is None and not configured:
         raise FedQuadError(f"{run} has no {CONFIG} to name a test set: add a PATH of images")
     cfg = RunFolder(run).config() if configured else Config()
-    if path is None:
-        tested = _own_test_set(model, RunFolder(run))
-    else:
-        tested = _new_test_set(model, path, cfg.data.columns)
     positive = cfg.eval.positive_class if positive is None else positive
     index = 1
     if positive is not None and len(model.classes) == 2:
         index = int(positions([positive], model.classes)[0])
-    scores = Scores(
-        model.network, model.centres, tested.embeddings, tested.labels, tested.predictions,
-        positive=index,
-    )  # fmt: skip
-    result = {"classes": model.classes, "test_images": len(tested.labels)}
+    if path is None:
+        scores, sites = _own_test_set(model, RunFolder(run), index)
+    else:
+        scores, sites = _new_test_set(model, path, cfg.data.columns, index)
+    result = {"classes": model.classes, "test_images": len(scores.labels)}
     summary = scores.summary(calibrated=model.network.spec)
     del summary["embedding"]["centre_shift"]
-    sites = scores.by_site(tested.site_names, tested.sites)
     return result | summary | ({"sites": sites} if sites else {})
 
 
-def _own_test_set(model: Model, run: RunFolder) -> _Tested:
+def _own_test_set(model: Model, run: RunFolder, positive: int) -> tuple[Scores, dict]:
+    """The scores, and each site's."""
     cfg, network = run.config(), model.network
     if run.summary().get("mode") == "deployment":
         raise FedQuadError("this run's test images are at its sites: add a PATH of images")
@@ -89,10 +74,13 @@ def _own_test_set(model: Model, run: RunFolder) -> _Tested:
         known = torch.tensor(dataset.train.labels[index], device=train.device)
         predictions = headless_labels(cfg.eval.scores, train, known, queries, len(model.classes))
     labels = torch.tensor(dataset.test.labels)
-    return _Tested(queries, labels, dataset.sites, dataset.test.sites, predictions)
+    scores = Scores(network, model.centres, queries, labels, predictions, positive=positive)
+    return scores, scores.by_site(dataset.sites, dataset.test.sites)
 
 
-def _new_test_set(model: Model, path: Path, columns: ColumnsConfig) -> _Tested:
+def _new_test_set(
+    model: Model, path: Path, columns: ColumnsConfig, positive: int
+) -> tuple[Scores, dict]:
     """The test split if there is one, else the val split, else every image."""
     listing = own_source(path, model.network.spec.channels, columns).read()
     split = next(each for each in ("test", "val", "train") if each in listing.splits)
@@ -100,7 +88,7 @@ def _new_test_set(model: Model, path: Path, columns: ColumnsConfig) -> _Tested:
     for note in listing.notes:
         log.info("%s", note)
     log.info("Scoring all the images" if split == "train" else f"Scoring the {split} split")
-    labels = positions(list(compress(listing.labels, chosen)), model.classes)
-    site_names, sites = encoded(list(compress(listing.sites or [], chosen)))
+    labels = torch.tensor(positions(list(compress(listing.labels, chosen)), model.classes))
     embeddings = torch.cat([z for _, z in model.embedded(compress(listing.pictures(), chosen))])
-    return _Tested(embeddings, torch.tensor(labels), site_names, sites)
+    scores = Scores(model.network, model.centres, embeddings, labels, {}, positive=positive)
+    return scores, scores.by_site(*encoded(list(compress(listing.sites or [], chosen))))
