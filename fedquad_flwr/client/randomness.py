@@ -1,8 +1,8 @@
 """The same dropout for the same seed, though clients train side by side.
 
 A part of a step that may draw from PyTorch's global generator has it to itself meanwhile, seeded
-from the client's own stream. The other parts run as freely as ever: the backward pass and the
-optimiser, which are most of a step, and all of our own networks and terms.
+from the client's own stream. The rest runs as freely as ever: convolutions and other plain layers,
+the backward pass, the optimiser, and all of our own networks and terms.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from fedquad_flwr.models.global_generator import seeded
+from fedquad_flwr.models.global_generator import lend_during_plain_layers, seeded
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.seeds import generator
 
@@ -44,6 +44,8 @@ def passes_that_draw(network: Network) -> set[Part]:
     if network not in _FOUND:
         # The user's own may draw only now and then, which no trial would show.
         _FOUND[network] = _tried(network) | ({"forward"} if spec.own_backbone else set())
+        if _FOUND[network]:
+            lend_during_plain_layers(network)
     return _FOUND[network]
 
 

@@ -5,12 +5,14 @@ from typing import Any
 from fedquad_flwr import methods
 from fedquad_flwr.config.parts import build_part, check_part, find_part
 from fedquad_flwr.methods.term import Term
+from fedquad_flwr.models.global_generator import IN_USE
 
 _OURS = {name: x for name, x in vars(methods).items() if Term in getattr(x, "__mro__", ())[1:]}
 
 
 def build_terms(method: dict[str, Any]) -> list[Term]:
-    return [_build(f"method.terms.{name}", **term) for name, term in method["terms"].items()]
+    with IN_USE:  # a user's term may draw, while another run of a sweep makes its network
+        return [_build(f"method.terms.{name}", **term) for name, term in method["terms"].items()]
 
 
 def check_terms(method: dict[str, Any]) -> None:

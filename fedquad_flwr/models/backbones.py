@@ -14,9 +14,11 @@ from fedquad_flwr.config.limits import MAX_SIZE
 from fedquad_flwr.config.schema import check_shape
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.cnn import PaperCNN
+from fedquad_flwr.models.global_generator import seeded
 from fedquad_flwr.models.own_backbone import own_backbone
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.models.windows import EdgeDropped, WholeImage
+from fedquad_flwr.seeds import generator
 
 SMALL_STEM_UP_TO = 64  # pixels a side; ImageNet's stem would leave these 16 x 16 at most
 NORM_GROUPS = 32
@@ -71,7 +73,7 @@ def fitted_size(backbone: str, size: int, channels: int) -> int | None:
     sides.add(native * math.ceil(size / native))
     model, runs = None, []
     for side in sorted(sides):
-        with suppress(FedQuadError, *WRONG_SIZE), torch.random.fork_rng(devices=[]):
+        with suppress(FedQuadError, *WRONG_SIZE), seeded(generator(0, "trial")):
             if model is None or settings.fixed_input_size:
                 model = _create(backbone, side, channels, pretrained=False)
             try:

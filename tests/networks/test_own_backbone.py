@@ -55,7 +55,9 @@ def test_draws_follow_the_seed_alone(federation, monkeypatch, drawing):
     def trained(cores, *more):
         monkeypatch.setattr("fedquad_flwr.federation.in_process.cores", lambda: cores)
         torch.manual_seed(cores)
+        before = torch.get_rng_state()
         state = federation(*SMALL, drawing, "local.batch_size=8", *more, rounds=2).state
+        assert "Jitter" in drawing or before.equal(torch.get_rng_state())
         return torch.cat([state.weights["parameters"], *state.shared.values()])
 
     assert trained(1).equal(trained(4))
@@ -77,16 +79,17 @@ def test_each_step_client_and_round_has_its_own_dropout(federation, monkeypatch)
 
 
 def test_clients_with_dropout_still_train_side_by_side(federation, monkeypatch):
-    """Two backward passes meet, which they couldn't if each kept the generator to itself."""
-    meeting, plain = threading.Barrier(2, timeout=60), odd_nets.Plain.forward
+    """Two convolutions meet, and two backward passes, so neither keeps the generator."""
+    meeting, plain = threading.Barrier(2, timeout=60), torch.nn.Conv2d.forward
 
     def forward(self, images):
         rows = plain(self, images)
         if rows.requires_grad and len(images) > 3:
+            meeting.wait()
             rows.register_hook(lambda gradient: gradient + 0 * meeting.wait())
         return rows
 
-    monkeypatch.setattr(odd_nets.Plain, "forward", forward)
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", forward)
     monkeypatch.setattr("fedquad_flwr.federation.in_process.cores", lambda: 2)
     [line] = federation(*SMALL, "partition=iid", "participation=0.05", rounds=1).lines
     assert len(line["clients"]) == 2
