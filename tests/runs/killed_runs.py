@@ -9,6 +9,7 @@ import random
 import signal
 import sys
 import time
+from itertools import count
 from pathlib import Path
 
 from fedquad_flwr.config.compose import compose
@@ -20,12 +21,15 @@ from fedquad_flwr.simulation.worker import SimulatedWorker
 
 
 def live(cfg, tell):
-    """Tells the parent when each round's training begins."""
+    """Tells the parent when each round's training begins. At the third it waits to be killed."""
+    begun = count(1)
     worker = SimulatedWorker(2)
 
     def handle(task):
         if task.kind == "train":
             os.write(tell, b".")
+            if next(begun) == 3:
+                signal.pause()
         return worker.handle(task)
 
     drive(cfg, DirectLink(handle))

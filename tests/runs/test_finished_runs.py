@@ -24,9 +24,9 @@ def contents(folder, names=None):
 
 @pytest.mark.parametrize("call", ["fsync", "replace"])
 def test_an_extension_that_fails_at_any_write_leaves_the_finished_run(
-    drive, monkeypatch, tmp_path, call
+    drive, tiny, monkeypatch, tmp_path, call
 ):
-    finished, whole = drive(*SMALL, "rounds=1"), drive(*SMALL, "rounds=2")
+    finished, whole = drive(*tiny, *SMALL, "rounds=1"), drive(*tiny, *SMALL, "rounds=2")
     before, real = contents(finished.path, RESULTS), getattr(os, call)
     for failing in count():
         copy, calls = shutil.copytree(finished.path, tmp_path / f"copy{failing}"), count()

@@ -17,7 +17,8 @@ def timeless(run):
 
 
 @pytest.mark.parametrize("settings", [MOON, ("method=scaffold", "server=adam")])
-def test_going_on_to_more_rounds_gives_the_unbroken_runs_bits(drive, settings):
+def test_going_on_to_more_rounds_gives_the_unbroken_runs_bits(drive, tiny, settings):
+    settings = [*tiny, *settings]
     short = drive(*settings, "rounds=2")
     longer = drive(f"resume={short.path}", "rounds=5", "runtime.nodes=3")
     whole = drive(*settings, "rounds=5")
@@ -31,33 +32,35 @@ def test_going_on_to_more_rounds_gives_the_unbroken_runs_bits(drive, settings):
     ("override", "said"),
     [("seed=3", "seed is 0"), ("method=fedavg", "method.name"), ("rounds=1", "2 are done")],
 )
-def test_what_would_mix_two_runs_is_refused(drive, override, said):
-    run = drive()
+def test_what_would_mix_two_runs_is_refused(drive, tiny, override, said):
+    run = drive(*tiny)
     with pytest.raises(FedQuadError, match=said):
         drive(f"resume={run.path}", override)
     assert run.summary["status"] == "finished" and len(run.lines) == 2
 
 
-@pytest.mark.parametrize("writes", [3, 4, 7, 8, 12, 13, 18, 19, 20])
-def test_a_full_disk_at_any_write_loses_nothing(drive, read_run, monkeypatch, tmp_path, writes):
-    whole, left, fsync = drive(*MOON, "rounds=3"), iter(range(writes)), os.fsync
+def test_a_full_disk_at_any_write_loses_nothing(drive, tiny, monkeypatch, tmp_path):
+    settings, fsync = (*tiny, *MOON, "rounds=3"), os.fsync
+    whole = drive(*settings)
+    for writes in (3, 4, 7, 8, 12, 13, 18, 19, 20):
+        left = iter(range(writes))
 
-    def filling(descriptor):
-        if next(left, None) is None:
-            os.ftruncate(descriptor, max(0, os.fstat(descriptor).st_size - 9))
-            raise OSError(errno.ENOSPC, "No space left on device")
-        fsync(descriptor)
+        def filling(descriptor, left=left):
+            if next(left, None) is None:
+                os.ftruncate(descriptor, max(0, os.fstat(descriptor).st_size - 9))
+                raise OSError(errno.ENOSPC, "No space left on device")
+            fsync(descriptor)
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(os, "fsync", filling)
-        drive(*MOON, "rounds=3", f"output={tmp_path}/run")
-    resumed = drive(f"resume={tmp_path}/run")
-    assert resumed.model == whole.model and timeless(resumed) == timeless(whole)
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+            patch.setattr(os, "fsync", filling)
+            drive(*settings, f"output={tmp_path}/{writes}")
+        resumed = drive(f"resume={tmp_path}/{writes}")
+        assert resumed.model == whole.model and timeless(resumed) == timeless(whole), writes
 
 
 @pytest.mark.parametrize("settings", [("method=fedquad",), MOON])
-def test_kill_9_at_twenty_random_moments(drive, quick, read_run, tmp_path, settings):
-    settings = [*settings, "rounds=50", "eval.every=4"]
+def test_kill_9_at_twenty_random_moments(drive, quick, tiny, tmp_path, settings):
+    settings = [*tiny, *settings, "rounds=41", "eval.every=4"]
     script = Path(__file__).with_name("killed_runs.py")
     done = subprocess.run(
         [sys.executable, script, tmp_path / "run", *quick, *settings],
