@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from fedquad_flwr.client.encoding import RESIDUAL, encoded
 from fedquad_flwr.client.executors import Executor
 from fedquad_flwr.client.host import Host, stream_of
 from fedquad_flwr.client.loop import train
@@ -22,6 +23,7 @@ from fedquad_flwr.queries.statistics import class_sums, feature_means, patch_mea
 from fedquad_flwr.tensors import Tensors, nest, under
 
 GEOMETRY_IMAGES = 1000
+POISON = -10  # what a client of `faults.poisoned` multiplies its update by
 
 
 class Order(NamedTuple):
@@ -45,6 +47,7 @@ def training(order: Order, client: int, executor: Executor) -> Work:
         host.images_of(task, dataset, client),
         host.load_state(task, under(client, states)),
     )
+    residual = kept.pop(RESIDUAL, None)
     visit = ClientVisit(
         task.cfg, executor.replica, store, index, stream_of(host, dataset, index, client),
         task.round, dict(weights), dict(shared), {k: store.upload(t) for k, t in kept.items()},
@@ -55,7 +58,13 @@ def training(order: Order, client: int, executor: Executor) -> Work:
         visit.report("geometry", _geometry(executor.replica, dataset))
     # What a visit holds is overwritten by the executor's next.
     state = {k: t.clone() for k, t in visit.state.items()} if executor.recorder else visit.state
-    return answer_of(visit, host.store_state(task, state))
+    answer = answer_of(visit, state)
+    if client in task.details.get("poisoned", ()):
+        change = answer.values["weights/parameters"] - weights["parameters"]
+        answer.values["weights/parameters"] = weights["parameters"] + POISON * change
+    if task.details.get("encoded"):
+        answer = encoded(answer, task, visit.rng("transforms"), residual)
+    return answer._replace(state=host.store_state(task, answer.state))
 
 
 def answer_of(visit: ClientVisit, state: Tensors) -> Answer:

@@ -26,17 +26,17 @@ def clients_that_fit(cfg: Config, network: Network, largest: int, refuse: bool =
     trained = sum(each.nbytes for each in network.parameters() if each.requires_grad)
     passes = passes_per_step(cfg, max(term.partners for term in build_terms(cfg.method)))
     image, batch = passes * bytes_per_image(network), min(largest, cfg.local.batch_size)
-    room, fixed = _room(cfg, network.mean.device), MODEL_COPIES * trained
+    free, fixed = room(cfg, network.mean.device), MODEL_COPIES * trained
     step = fixed + batch * image
-    if step > room and refuse:
-        fits = int((room - fixed) / image)
+    if step > free and refuse:
+        fits = int((free - fixed) / image)
         fix = f"Set local.batch_size={fits}, or lower" if fits > 1 else "Lower"
         more = "" if network.mean.is_cuda else ", or allow more with runtime.memory=GB"
         raise FedQuadError(
             f"a step on {batch} images of {network.spec.size} pixels needs about {step / GB:.1f} "
-            f"GB, and there is room for {room / GB:.1f}. {fix} data.size{more}"
+            f"GB, and there is room for {free / GB:.1f}. {fix} data.size{more}"
         )
-    return max(1, int(room / step))
+    return max(1, int(free / step))
 
 
 def bytes_per_image(network: Network) -> float:
@@ -58,7 +58,7 @@ def bytes_per_image(network: Network) -> float:
     return FROZEN_PEAK * max(sizes) if spec.frozen else TRAINED_PEAK * sum(sizes)
 
 
-def _room(cfg: Config, device: torch.device) -> float:
+def room(cfg: Config, device: torch.device) -> float:
     """The bytes for steps: the limit, less what the server, Ray and idle workers take."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory - 2 * GB

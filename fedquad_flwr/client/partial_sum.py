@@ -16,6 +16,7 @@ WAITING_BYTES = 128 << 20
 class PartialSum:
     """A group replies with its fixed-point sum, and a lone client with its plain update.
 
+    Where the server needs each update, a group's reply has a lone client's under `apart/CLIENT`.
     Answers on a GPU wait to be added together, since reading one would stall every stream.
     """
 
@@ -25,6 +26,7 @@ class PartialSum:
         self._outcomes: dict[int, int | str] = dict.fromkeys(task.clients, "it did not train")
         self._waiting: dict[int, Answer] = {}
         self._bytes, self._lock = 0, threading.Lock()
+        self._apart = len(task.clients) > 1 and task.details.get("apart", False)
 
     def add(self, client: int, answer: Answer) -> None:
         with self._lock:
@@ -48,20 +50,21 @@ class PartialSum:
 
     def _take(self, waiting: dict[int, Answer]) -> None:
         pairs = [(answer.values, answer.images) for answer in waiting.values()]
-        summed = len(pairs) > 1 and self._sum.add_at_once(pairs)
+        summed = len(pairs) > 1 and not self._apart and self._sum.add_at_once(pairs)
         for client, (update, _, state, images) in waiting.items():
             try:
-                if not summed:
-                    self._add_one(moved(update, "cpu"), images)
+                own = {} if summed else self._add_one(moved(update, "cpu"), images)
             except BadReply as error:
                 self.refuse(client, error)
             else:
-                self._tensors |= nest(f"state/{client}", moved(state, "cpu"))
+                own |= nest(f"state/{client}", moved(state, "cpu"))
+                self._tensors |= nest(f"apart/{client}", own) if self._apart else own
                 self._outcomes[client] = images
 
-    def _add_one(self, update: Tensors, images: int) -> None:
-        if len(self._outcomes) > 1:
+    def _add_one(self, update: Tensors, images: int) -> Tensors:
+        """Returns what must be sent as it is."""
+        if len(self._outcomes) > 1 and not self._apart:
             self._sum.add(update, images)
-        else:
-            check_finite(update)
-            self._tensors |= nest("update", update)
+            return {}
+        check_finite({name: t for name, t in update.items() if not name.startswith("encoded/")})
+        return nest("update", update)

@@ -12,6 +12,7 @@ _SET_BY_MIGRATION = {"data.rules", "eval.calibrate", "method.first_visit"}
 _ADDED = {
     *("data.columns", "data.images", "data.range"),
     *("eval.scores", "eval.calibration_share", "runtime.memory"),
+    *("aggregator", "aggregator_settings", "transforms", "transform_settings", "faults.poisoned"),
 }
 
 

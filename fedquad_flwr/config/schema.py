@@ -217,6 +217,9 @@ class RuntimeConfig(Section):
 @dataclass
 class FaultsConfig(Section):
     dropout: Annotated[float, BELOW_ONE, "the chance that a selected client drops out"] = 0.0
+    poisoned: Annotated[
+        float, between(0, 1), "in simulation, the share of clients that send their update times -10"
+    ] = 0.0
     quorum: Annotated[float, SHARE, "the share of a round's clients that must deliver"] = 0.5
     round_timeout: Annotated[float | None, POSITIVE, "seconds; null: an hour at real sites"] = None
     connect_timeout: Annotated[float, POSITIVE, "seconds to wait for nodes"] = 300.0
@@ -247,6 +250,16 @@ class Config(Section):
     participation: Annotated[float, SHARE, "the share of the clients drawn each round"] = 1.0
     rounds: Annotated[int, between(0, 1_000_000), "0 scores the untrained network"] = 20
     seed: Annotated[int, between(0, 2**63 - 1), "of every draw"] = 0
+    aggregator: Annotated[str, "mean, median, trimmed_mean, krum or MODULE.CLASS"] = "mean"
+    aggregator_settings: Annotated[dict[str, Any], "its own, as +aggregator_settings.trim=0.2"] = (
+        field(default_factory=dict)
+    )
+    transforms: Annotated[list[str], "of each update, in order: top_k, quantise, MODULE.CLASS"] = (
+        field(default_factory=list)
+    )
+    transform_settings: Annotated[dict[str, Any], "their own, as +transform_settings.keep=0.1"] = (
+        field(default_factory=dict)
+    )
     output: Annotated[str | None, "the run's folder; null: a new one under outputs/"] = None
     resume: Annotated[str | None, "a run's folder, to go on with it"] = None
     tensorboard: Annotated[bool, "also log to TensorBoard"] = False  # last: it ends a stored file
@@ -266,6 +279,8 @@ class Config(Section):
                 yield f"{local}, so only its last round is scored: leave eval.patience out"
             if self.eval.local_only:
                 yield f"{local}, but a client alone shares none: run eval.local_only with fedavg"
+            if self.aggregator != "mean":
+                yield f"{local}, whose final mean aggregator={self.aggregator} cannot guard"
 
 
 def _check_method(method: dict[str, Any]) -> None:

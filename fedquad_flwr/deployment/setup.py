@@ -8,6 +8,7 @@ from fedquad_flwr.deployment.population import RemoteClients
 from fedquad_flwr.deployment.registry import Registry
 from fedquad_flwr.deployment.scorer import RemoteScorer
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.federation.aggregation import check_no_way_around
 from fedquad_flwr.federation.model import initial_replica, model_spec
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
@@ -22,6 +23,9 @@ def set_up_deployment(
     """Waits for the sites. `record` is the registry's, from a resumed run's checkpoint."""
     if cfg.eval.local_models:
         raise FedQuadError("eval.local_models needs pooled test images, so only a simulation")
+    if cfg.faults.poisoned:
+        raise FedQuadError("faults.poisoned makes clients send bad updates, so only a simulation")
+    check_no_way_around(cfg)
     if cfg.data.path:
         log.warning("data.path is not used: each site names its own images")
     registry = Registry(cfg, link)

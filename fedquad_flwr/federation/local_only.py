@@ -23,7 +23,7 @@ def local_only(server: Server, rounds: int) -> dict[int, dict[str, float | None]
     images = population.images(np.flatnonzero(population.sizes).tolist())
     exchange = Exchange(
         LOCAL_ONLY, population, images, nest("weights", server.initial), {"span": span},
-        round=1, separately=True,
+        round=1, separately=True, group_size=1,
     ).run()  # fmt: skip
     scores = {}
     for client, update in sorted(exchange.updates.items()):

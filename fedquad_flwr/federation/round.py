@@ -5,8 +5,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedquad_flwr.client.encoding import Decoder
+from fedquad_flwr.client.transforms import build_transforms
+from fedquad_flwr.federation.aggregation import aggregate
+from fedquad_flwr.federation.aggregators import Aggregator, build_aggregator
 from fedquad_flwr.federation.population import Population
-from fedquad_flwr.federation.sampling import attending
+from fedquad_flwr.federation.sampling import attending, poisoned
 from fedquad_flwr.federation.server_optimizer import server_step
 from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.models.global_generator import seeded
@@ -36,21 +40,28 @@ def play_round(
 
     With `geometry`, each client also measures its local model's embedding.
     """
-    started, number = time.perf_counter(), state.round + 1
-    asked, dropped = attending(population.cfg, population.sizes, number)
+    started, number, cfg = time.perf_counter(), state.round + 1, population.cfg
+    asked, dropped = attending(cfg, population.sizes, number)
+    aggregator, chain = build_aggregator(cfg), build_transforms(cfg)
     common = nest("weights", state.weights) | nest("shared", state.shared)
+    bad = sorted(poisoned(cfg, population.sizes).intersection(asked))
+    bulky = bool(client_states or chain) or not aggregator.mergeable
     exchange = Exchange(
-        TRAINING, population, population.images(asked), common, {"geometry": geometry},
+        TRAINING, population, population.images(asked), common,
+        {"geometry": geometry, "poisoned": bad, "encoded": bool(chain)},
         round=number, states=client_states, check=population.check_update,
-        group_size=_group_size(number, client_states, size_in_bytes(common)),
+        group_size=_group_size(number, bulky, size_in_bytes(common)),
+        separately=not aggregator.mergeable,
+        decode=Decoder(chain, state.weights["parameters"]) if chain else None,
     ).run()  # fmt: skip
-    reported = _update_model(population, state, exchange) if exchange.mean else {}
+    reported = _update_model(population, state, exchange, aggregator) if exchange.mean else {}
     state.round = number
     line = {
         "round": number,
         "clients": [client for client in asked if client not in exchange.missing],
         "dropped": dropped,
         "missing": exchange.missing,
+        **({"poisoned": bad} if cfg.faults.poisoned else {}),
         "images": exchange.sum.images,
         "train_seconds": time.perf_counter() - started,
         "client_seconds": sum((each["seconds"] for each in exchange.each.values()), 0.0),
@@ -63,24 +74,27 @@ def play_round(
     return line
 
 
-def _group_size(round_: int, client_states: ClientStates, model_bytes: int) -> int:
-    """Client state is about as large as the model, so with it a message holds fewer clients.
+def _group_size(round_: int, bulky: bool, model_bytes: int) -> int:
+    """A message holds fewer clients if each is `bulky`, with state or an update that isn't summed.
 
-    Only round 1 shows whether the method keeps any.
+    Either is about as large as the model. Only round 1 shows whether the method keeps any state.
     """
-    if client_states:
+    if bulky:
         return max(1, STATE_BYTES // model_bytes)
     return max(1, 8 * STATE_BYTES // model_bytes) if round_ == 1 else sys.maxsize
 
 
-def _update_model(population: Population, state: ServerState, exchange: Exchange) -> Tensors:
+def _update_model(
+    population: Population, state: ServerState, exchange: Exchange, aggregator: Aggregator
+) -> Tensors:
     """Returns the means of what the clients reported."""
-    cfg, weights = population.cfg, under("weights", exchange.mean)
-    weights["counters"] = weights["counters"].round()
-    weights["parameters"] = server_step(
-        cfg.server, state.weights["parameters"], weights["parameters"], state.optimizer
-    )
-    state.weights = weights
+    cfg = population.cfg
+    if weights := aggregate(aggregator, exchange, state.weights):
+        weights["counters"] = weights["counters"].round()
+        weights["parameters"] = server_step(
+            cfg.server, state.weights["parameters"], weights["parameters"], state.optimizer
+        )
+        state.weights = weights
     reported = under("reported", exchange.mean) | class_means(exchange.mean)
     with seeded(generator(cfg.seed, "merge", state.round + 1)):  # a user's term may draw
         for term in build_terms(cfg.method):

@@ -5,7 +5,7 @@ import heapq
 import numpy as np
 
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.participation import select
+from fedquad_flwr.participation import clients_per_round, select
 from fedquad_flwr.seeds import generator
 
 MOST_THREADS = 8  # one small network gains little from more
@@ -16,6 +16,14 @@ def attending(cfg: Config, sizes: np.ndarray, round_: int) -> tuple[list[int], l
     selected = np.array(select(cfg, sizes, round_))
     drops = generator(cfg.seed, "dropout", round_).random(len(selected)) < cfg.faults.dropout
     return selected[~drops].tolist(), selected[drops].tolist()
+
+
+def poisoned(cfg: Config, sizes: np.ndarray) -> set[int]:
+    """The clients of `faults.poisoned`, among those that have images. The same in every round."""
+    if not cfg.faults.poisoned:
+        return set()
+    shuffled = generator(cfg.seed, "poisoned").permutation(np.flatnonzero(sizes))
+    return set(shuffled[: clients_per_round(cfg.faults.poisoned, len(shuffled))].tolist())
 
 
 def balanced_groups(clients: list[int], sizes: np.ndarray, count: int) -> list[list[int]]:

@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fedquad_flwr.client.encoding import Decoder
+from fedquad_flwr.client.transforms import build_transforms
 from fedquad_flwr.evaluation.calibration import with_calibration
+from fedquad_flwr.federation.aggregation import check_round_size
 from fedquad_flwr.federation.closed_form import whiten, with_read_out
 from fedquad_flwr.federation.local_layers import with_mean_local_layers
 from fedquad_flwr.federation.population import Population
@@ -54,6 +57,11 @@ class Server:
         self.state.weights = self.state.weights or self.initial
         self._whole: dict[int, tuple[Replica, dict[str, int]]] = {}  # of one round, by its number
         self.scorer.traffic = self.notes.setdefault("scoring_bytes", {})
+        if not self.state.round:
+            cfg = self.population.cfg
+            check_round_size(cfg, self.population.sizes, self.initial)
+            if chain := build_transforms(cfg):
+                Decoder(chain, self.initial["parameters"])  # which refuses one that cannot work
 
     @property
     def done(self) -> bool:

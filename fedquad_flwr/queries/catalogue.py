@@ -36,6 +36,10 @@ def _is_duration(value: object) -> bool:
     return isinstance(value, float) and 0 <= value < math.inf
 
 
+def _is_encoded(task: Task) -> bool:
+    return bool(task.details.get("encoded"))
+
+
 def _is_final(task: Task) -> bool:
     return "final" in task.details
 
@@ -53,7 +57,8 @@ _SECONDS = Field("seconds", EACH, accepts=_is_duration)
 TRAINING = Query("train", "training", (
     _OUTCOMES,
     _SECONDS,
-    Field("weights/parameters", MEAN, ("parameters",)),
+    Field("weights/parameters", MEAN, ("parameters",), when=lambda task: not _is_encoded(task)),
+    Field("encoded/*", MEAN, when=_is_encoded),  # their change, as the run's transforms leave it
     Field("weights/buffers", MEAN, ("buffers",)),
     Field("weights/counters", MEAN, ("counters",)),
     Field("reported/loss", MEAN, ()),
@@ -67,6 +72,7 @@ TRAINING = Query("train", "training", (
     Field("lost_state", EACH, accepts=_is_bool, only="site"),
     Field("state/*", EACH, optional=True, only="simulation"),
     Field("senders/*", MEAN, optional=True, only="simulation"),  # see `WeightedSum.partial`
+    Field("apart/*", EACH, optional=True, only="simulation"),  # see `PartialSum`
 ))  # fmt: skip
 
 WHITENING = Query("whiten", "the sums of patches", (

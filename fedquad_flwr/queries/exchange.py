@@ -32,7 +32,7 @@ class Exchange:
     mean, sums: the fields that are averaged and those that are added, over all who delivered.
     each: by client, its other fields. A group's are under its first client.
     missing: by client, why it has not delivered.
-    bytes: `down` and `up`, as if each client had a message of its own.
+    bytes: `down` and `up`, as if each client had a message of its own and kept its state.
     """
 
     query: Query
@@ -45,14 +45,16 @@ class Exchange:
     spec: ModelSpec | None = None  # of the model that is sent, if it isn't the run's own
     states: ClientStates = field(default_factory=dict[int, Tensors])  # sent, and then replaced
     group_size: int = sys.maxsize  # about the most clients in one message
-    separately: bool = False  # each client's update travels by itself, and stays in `updates`
+    separately: bool = False  # each client's update reaches the server, and stays in `updates`
+    decode: Callable[[Tensors], Tensors] | None = None  # restores each client's encoded update
     check: Callable[[Task, Tensors], None] | None = None  # may refuse an update with BadReply
 
     def __post_init__(self) -> None:
         to, planned = self.recipients, sum(self.images.values())
+        how = {"planned": planned, "apart": self.separately or bool(self.decode)}
         self.task = Task(
             self.query.kind, to.cfg, self.spec or to.spec, self.round,
-            details=self.details | {"planned": planned}, tensors=self.common,
+            details=self.details | how, tensors=self.common,
         )  # fmt: skip
         self.cfg, self.timeout, self.sum = to.cfg, to.timeout, WeightedSum(planned)
         self.occasion = f"round {self.round}" if self.query is TRAINING else self.query.title
@@ -69,7 +71,7 @@ class Exchange:
     def plan(self) -> Iterator[Task]:
         """A task for each group of clients, built only when the transport takes it."""
         asked, to = list(self.images), self.recipients
-        for group in [[c] for c in asked] if self.separately else to.groups(asked, self.group_size):
+        for group in to.groups(asked, self.group_size):
             own: Tensors = {}
             for client in group:
                 own |= nest(f"state/{client}", self.states.get(client) or {})
@@ -77,7 +79,7 @@ class Exchange:
             if task := to.address(
                 replace(self.task, clients=group, details=details, tensors=tensors)
             ):
-                self.bytes["down"] += len(group) * size_in_bytes(self.common) + size_in_bytes(own)
+                self.bytes["down"] += len(group) * size_in_bytes(self.common)
                 yield task
             else:
                 self.missing |= dict.fromkeys(group, "not connected")
@@ -87,7 +89,13 @@ class Exchange:
         try:
             if reply.error is not None:
                 raise BadReply(reply.error)
-            if done := self._outcomes(task, reply):
+            done = self._outcomes(task, reply)
+            if self.task.details["apart"] and len(task.clients) > 1:
+                for client, images in done.items():  # as if each had replied by itself
+                    said = {"outcomes": [images], "seconds": reply.details["seconds"] / len(done)}
+                    own = Reply(said, under(f"apart/{client}", reply.tensors))
+                    self.fold(replace(task, clients=[client]), own)
+            elif done:
                 self._take(task, reply, done)
         except BadReply as error:
             self.missing |= dict.fromkeys(task.clients, str(error))
@@ -121,7 +129,8 @@ class Exchange:
         sent, first = reply.details | reply.tensors, task.clients[0]
         at_site, lone = not self.recipients.link.simulated, len(task.clients) == 1
         validate(self.query, self.task, at_site, sent, self.images[first] if lone else None)
-        if update := under("update", reply.tensors):
+        if as_sent := under("update", reply.tensors):
+            update = self.decode(as_sent) if self.decode else as_sent
             if self.check:
                 self.check(self.task, update)
             before = self.sum.values
@@ -129,7 +138,7 @@ class Exchange:
                 self.sum.add(update, self._weight(first, done[first]))
             else:
                 self.sum.merge(update, sum(done.values()), len(done))
-            self.bytes["up"] += 4 * (self.sum.values - before)
+            self.bytes["up"] += size_in_bytes(as_sent) if lone else 4 * (self.sum.values - before)
             if self.separately:
                 self.updates[first] = update
         for each in self.query.fields:
@@ -143,7 +152,6 @@ class Exchange:
             del self.missing[client]
             if state := under(f"state/{client}", reply.tensors):
                 self.states[client] = state
-                self.bytes["up"] += size_in_bytes(state)
         if sent.get("lost_state"):
             log.warning("%s has lost its client state, and began anew", self.recipients.name(first))
 

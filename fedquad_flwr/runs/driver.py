@@ -26,7 +26,7 @@ from fedquad_flwr.runs.checkpoint import Checkpoint
 from fedquad_flwr.runs.final_model import results_of, save_final_model
 from fedquad_flwr.runs.folder import CONFIG, MODEL, SUMMARY, RunFolder
 from fedquad_flwr.runs.identity import deployed_data_id, simulated_data_id
-from fedquad_flwr.runs.learning import why_untrained
+from fedquad_flwr.runs.learning import poisoned_to_chance, why_untrained
 from fedquad_flwr.runs.progress import Progress, site_in_words
 from fedquad_flwr.runs.resuming import ROUNDS_ASKED, UNSCORED, check_resumable, has_ended
 from fedquad_flwr.simulation.setup import set_up_simulation
@@ -233,6 +233,8 @@ class _Run:
             RunFolder(staging).write_config(self.cfg)
             RunFolder(staging).write_summary(summary)
         self.finished = True
+        if words := poisoned_to_chance(self.cfg, summary):
+            log.warning("%s%s", self.label, words)
         self._write_page()
         return summary
 

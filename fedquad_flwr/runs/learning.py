@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.evaluation.intervals import wilson_interval
 from fedquad_flwr.tensors import Tensors
 
 
@@ -31,3 +32,20 @@ def why_untrained(
     if torch.equal(initial["parameters"], weights["parameters"]):
         return "training changed no parameter: raise local.lr or server.lr"
     return None
+
+
+def poisoned_to_chance(cfg: Config, summary: dict[str, Any]) -> str | None:
+    """Words for the log, if poisoned clients have left the model no better than guessing.
+
+    Such a run finishes, since that is what it was meant to find out.
+    """
+    if not cfg.faults.poisoned:
+        return None
+    accuracy = summary.get("centres_accuracy") or summary["balanced_accuracy"]["head"]
+    chance = 100 / len(summary["classes"])
+    if accuracy is None or wilson_interval(accuracy, summary["test_images"])[0] > chance:
+        return None
+    return (
+        f"with faults.poisoned={cfg.faults.poisoned} and aggregator={cfg.aggregator}, the model "
+        f"is no better than chance: {accuracy:.1f}% on {len(summary['classes'])} classes"
+    )

@@ -23,6 +23,14 @@ def preflight(job: Job) -> None:
         from fedquad_flwr.methods.build import check_terms
 
         check_terms(cfg.method)
+    if cfg.aggregator != "mean" or cfg.aggregator_settings:
+        from fedquad_flwr.federation.aggregators import build_aggregator
+
+        build_aggregator(cfg)
+    if cfg.transforms or cfg.transform_settings:
+        from fedquad_flwr.client.transforms import build_transforms
+
+        build_transforms(cfg)
     if cfg.model.backbone.startswith("timm/") and not _in_timms_source(cfg.model.backbone):
         from fedquad_flwr.models.backbones import pretrained_normalisation
 

@@ -86,6 +86,8 @@ def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
     for number, method in enumerate(("fedproc", "scaffold", "moon", HEADLESS, "fedquad_plus")):
         near.output = tmp_path / f"run{number}"
         near.run(f"{QUICK} method={method} local.keep_optimizer=true")
+    near.output = tmp_path / "compressed"
+    near.run(f"{QUICK} rounds=1 transforms=[quantise]")
     near.output = tmp_path / "calibrated"
     near.run("rounds=0")
     replies = [reply for _, _, reply in near.traffic]
