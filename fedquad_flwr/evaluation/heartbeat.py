@@ -12,8 +12,12 @@ class Heartbeat:
     def __init__(self) -> None:
         self._began = self._said = time.monotonic()
 
-    def say(self, progress: str) -> None:
-        """Log it, unless the work began or last spoke only a moment ago."""
+    def say(self, progress: str, share: float = 0) -> None:
+        """Log it, unless the work began or last spoke only a moment ago.
+
+        With the `share` that is done, it also estimates the time to go.
+        """
         if (now := time.monotonic()) >= self._said + SECONDS:
-            self._said = now
-            log.info("%s, after %.0f s", progress, now - self._began)
+            self._said, spent = now, now - self._began
+            to_go = f", with about {spent * (1 / share - 1):.0f} s to go" if share else ""
+            log.info("%s, after %.0f s%s", progress, spent, to_go)

@@ -12,6 +12,7 @@ import torch
 
 from fedquad_flwr.config.limits import MAX_IMAGES
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.heartbeat import Heartbeat
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.participation import share_of
 from fedquad_flwr.queries.catalogue import TRAINING
@@ -62,6 +63,7 @@ class Exchange:
         self.each: dict[int, dict[str, Any]] = {}
         self.missing = dict.fromkeys(self.images, "no answer in time")
         self.bytes = {"down": 0, "up": 0}
+        self._heartbeat = Heartbeat()
 
     def run(self) -> Self:
         link = self.recipients.link
@@ -99,6 +101,10 @@ class Exchange:
                 self._take(task, reply, done)
         except BadReply as error:
             self.missing |= dict.fromkeys(task.clients, str(error))
+        if self.missing:  # a round of many short tasks has no other sign of life
+            asked, delivered = len(self.images), len(self.images) - len(self.missing)
+            said = f"{self.occasion}: {delivered:,} of {asked:,} clients have delivered"
+            self._heartbeat.say(said, delivered / asked)
 
     def finish(self) -> Tensors:
         """Log who is left out, and stop the run without a quorum. Returns the mean."""

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from fedquad_flwr.client.loop import train
 from fedquad_flwr.client.memory import bytes_per_image, clients_that_fit
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.errors import FedQuadError
@@ -62,3 +63,29 @@ def test_a_long_round_logs_its_progress(federation, said, monkeypatch):
     shares = re.findall(r"round 1: (\d+)% of 1 clients' work, about (\S+) to go", said.text)
     assert [share for share, _ in shares] == ["25", "50", "75", "100"]  # 1,438 images, two epochs
     assert shares[-1][1] == "0:00:00"
+
+
+def test_a_round_of_many_short_tasks_logs_its_progress(federation, said, monkeypatch):
+    monkeypatch.setattr("fedquad_flwr.evaluation.heartbeat.SECONDS", 0)
+    federation("runtime.nodes=4", rounds=1)
+    pattern = r"round 1: (\d) of 4 clients have delivered, after \d+ s, with about \d+ s to go"
+    assert re.findall(pattern, said.text) == ["1", "2", "3"]
+
+
+def test_a_run_trains_one_client_at_a_time_where_two_would_not_fit(federation, monkeypatch):
+    at_once, training = [], set()
+
+    def watched(visit):
+        training.add(visit.client)
+        for _ in train(visit):
+            at_once.append(len(training))
+            yield
+        training.remove(visit.client)
+
+    monkeypatch.setattr("fedquad_flwr.client.answers.train", watched)
+    monkeypatch.setattr("fedquad_flwr.client.memory.room", lambda *_: 20e6)  # a step needs 18 MB
+    federation("partition=iid", "local.epochs=4", rounds=1)
+    assert at_once == [1] * 16
+    monkeypatch.setattr("fedquad_flwr.client.memory.room", lambda *_: 10e6)
+    with pytest.raises(FedQuadError, match="a step on 36 images of 8 pixels"):
+        federation("partition=iid")

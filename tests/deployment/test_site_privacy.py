@@ -121,7 +121,7 @@ def test_unreadable_data_is_not_named_and_not_replaced(near, root, tmp_path, cap
 
 
 @pytest.mark.parametrize(
-    "where", ["client.answers.train", "deployment.site.embed", "flower.codec.decode_task"]
+    "where", ["client.answers.train", "deployment.site.embed", "flower.records.decode_task"]
 )
 def test_an_errors_text_stays_at_the_site(near, root, monkeypatch, caplog, where):
     monkeypatch.setattr(f"fedquad_flwr.{where}", explode)
