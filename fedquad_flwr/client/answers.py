@@ -60,8 +60,7 @@ def training(order: Order, client: int, executor: Executor) -> Work:
     state = {k: t.clone() for k, t in visit.state.items()} if executor.recorder else visit.state
     answer = answer_of(visit, state)
     if client in task.details.get("poisoned", ()):
-        change = answer.values["weights/parameters"] - weights["parameters"]
-        answer.values["weights/parameters"] = weights["parameters"] + POISON * change
+        answer.values.update(nest("weights", _poisoned(executor.replica, weights)))
     if task.details.get("encoded"):
         answer = encoded(answer, task, visit.rng("transforms"), residual)
     return answer._replace(state=host.store_state(task, answer.state))
@@ -112,6 +111,17 @@ WORK = {
     "read_out": statistics,
     "local_layers": local_layers,
 }
+
+
+def _poisoned(replica: Replica, received: Tensors) -> Tensors:
+    """The trained weights with their change times POISON, but no variance below 0: that is NaN."""
+    bad = replica.weights(replica.device)
+    for kind in ("parameters", "buffers"):
+        bad[kind] = received[kind] + POISON * (bad[kind] - received[kind])
+    for name, view in replica.named(bad).items():
+        if name.endswith("running_var"):
+            view.clamp_(min=0)
+    return bad
 
 
 def _geometry(replica: Replica, dataset: Dataset) -> torch.Tensor:
