@@ -171,6 +171,10 @@ def test_a_poisoned_client_sends_its_update_times_minus_ten(federation, exchange
         change = updates[client]["weights/parameters"] - start
         factor = -10 if client in line["poisoned"] else 1
         torch.testing.assert_close(update["weights/parameters"] - start, factor * change)
+        # The first 64 buffers are means, which start at 0, and the next 64 variances, from 1.
+        means, variances = updates[client]["weights/buffers"][:128].split(64)
+        expected = torch.cat([factor * means, (1 + factor * (variances - 1)).clamp(min=0)])
+        torch.testing.assert_close(update["weights/buffers"][:128], expected)
 
 
 @pytest.mark.parametrize("rule", ["krum", "trimmed_mean"])

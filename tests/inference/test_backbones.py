@@ -73,7 +73,7 @@ def test_the_small_resnet_is_the_usual_one_for_cifar():
 )
 def test_only_registered_names_reach_timm(name, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("timm"), "create_model", None)
-    with pytest.raises(FedQuadError, match=r"is not cnn|timm has no"):
+    with pytest.raises(FedQuadError, match=r"is no backbone|timm has no"):
         build(name)
 
 
