@@ -103,8 +103,8 @@ class Exchange:
             self.missing |= dict.fromkeys(task.clients, str(error))
         if self.missing:  # a round of many short tasks has no other sign of life
             asked, delivered = len(self.images), len(self.images) - len(self.missing)
-            said = f"{self.occasion}: {delivered:,} of {asked:,} clients have delivered"
-            self._heartbeat.say(said, delivered / asked)
+            line = f"{self.occasion}: {delivered:,} of {asked:,} clients have delivered"
+            self._heartbeat.say(line, delivered / asked)
 
     def finish(self) -> Tensors:
         """Log who is left out, and stop the run without a quorum. Returns the mean."""
