@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from fedquad_flwr.cli.search import close_sweep, run_search
+from fedquad_flwr.cli.sweeper import close_sweep, run_search
 from fedquad_flwr.config.compose import Search, command_line
 from fedquad_flwr.config.schema import Config, Job
 from fedquad_flwr.data.readers.sources import check_path

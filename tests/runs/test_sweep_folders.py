@@ -105,7 +105,7 @@ def test_a_sweeper_gets_validation_accuracy_from_one_simulation(
 
     monkeypatch.setattr(Plugins, "instantiate_sweeper", lambda self, **kw: OneByOne(self, **kw))
     monkeypatch.setattr("fedquad_flwr.config.compose.is_grid", lambda sweeper: False)
-    monkeypatch.setattr("fedquad_flwr.cli.search.simulate", simulate)
+    monkeypatch.setattr("fedquad_flwr.cli.sweeper.simulate", simulate)
     monkeypatch.setattr("fedquad_flwr.report.run_page.write_run_page", lambda path: None)
     assert main(["train", "-m", *quick, f"output={tmp_path}"]) == 0
     assert [len(runs) for runs in simulations] == [2]
