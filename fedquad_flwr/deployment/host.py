@@ -3,7 +3,6 @@
 import logging
 import socket
 from dataclasses import asdict, replace
-from hashlib import sha256
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from fedquad_flwr.data.dataset import Dataset, some, sorted_names
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.splits.calibration_images import SITE_MIN_CLASS_COUNT
 from fedquad_flwr.data.splits.holdout import hold_out
-from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, for_the_server
+from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest, for_the_server
 from fedquad_flwr.deployment.storage import SiteStorage
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.privacy.threshold import Threshold
@@ -124,7 +123,3 @@ class SiteHost:
                     "most values in data.columns.label are too rare to be sent as classes: "
                     "its operator can allow that with label-column in --node-config"
                 )
-
-
-def digest(text: str, digits: int = 8) -> str:
-    return sha256(text.encode(errors="replace")).hexdigest()[:digits]

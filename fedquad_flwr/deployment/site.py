@@ -18,8 +18,8 @@ from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.client.worker import Worker
 from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.data.splits.calibration_images import TENTH, share_is_open, size_of
-from fedquad_flwr.deployment.host import SiteHost, digest
-from fedquad_flwr.deployment.node_config import Refusal, SiteSettings
+from fedquad_flwr.deployment.host import SiteHost
+from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration, metrics
 from fedquad_flwr.evaluation.classifiers import classifier, top_class
