@@ -9,6 +9,7 @@ MAX_PIXELS = 178_956_970  # of one image before resizing; Pillow's own limit
 MAX_IMAGES = 5_000_000
 MAX_CLASSES = 10_000
 MAX_CLIENTS = 1_000_000
+MAX_SITES = 200  # real ones; the work of opening a sum grows with the cube of their number
 HUGE = 1e19  # a stored value this large means that there is no data
 
 
