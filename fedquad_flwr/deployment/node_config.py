@@ -34,6 +34,8 @@ class SiteSettings:
     images: str | None = None  # as `data.images`
     columns: dict[str, str] = field(default_factory=dict)  # those of `data.columns` that it names
     memory: int | None = None  # as `runtime.memory`, in GB
+    disk: int = 100  # the GB of decoded images, models and state that it holds at most
+    weights: str | None = None  # as `model.weights`
     fewest_sites: int = 0  # raises the fewest sites in a sum above the majority
     single_updates: bool = False  # whether an aggregator may see this site's own update
     # The images of a class that must stay hidden from any one site before this site trains on it.
@@ -75,9 +77,11 @@ KEYS = {
     "data-path": Key("data_path", TEXT),
     "images-path": Key("images", TEXT),
     "output": Key("output", TEXT),
+    "weights": Key("weights", TEXT),
     **dict.fromkeys(COLUMNS, Key("columns", TEXT)),
     "threads": Key("threads", COUNT),
     "memory": Key("memory", COUNT),
+    "disk": Key("disk", COUNT),
     "min-class-count": Key("min_class_count", COUNT),
     "cover": Key("cover", COUNT_OR_ZERO),
     "fewest-sites": Key("fewest_sites", COUNT),
@@ -86,8 +90,8 @@ KEYS = {
     "plugins": Key("plugins", NAMES),
     "backbones": Key("backbones", NAMES),
 }
-# A stock SuperNode runs the server's code, so it cannot hold the server to a list of names.
-NODE_KEYS = [key for key in KEYS if KEYS[key].rule is not NAMES]
+# A stock SuperNode runs the server's code, so it cannot hold the server to these.
+NODE_KEYS = [key for key in KEYS if key not in ("plugins", "backbones", "disk")]
 
 
 def read_node_config(config: Mapping[str, Any]) -> SiteSettings:
@@ -113,9 +117,9 @@ def field_values(given: Mapping[str, Any], source: str, folder: Path) -> dict[st
             raise Refusal(f"{key} in its {source} must be {rule.wording}")
         if key in COLUMNS:
             values["columns"][COLUMNS[key]] = value
-        elif name in ("data_path", "output", "images"):
+        elif name in ("data_path", "output", "images", "weights"):
             path = folder / os.path.expanduser(value)  # noqa: PTH111 (Path's raises for ~nobody)
-            values[name] = str(path) if name == "images" else path
+            values[name] = path if name in ("data_path", "output") else str(path)
         else:
             values[name] = tuple(value) if rule is NAMES else value
     return values

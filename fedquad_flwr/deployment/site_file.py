@@ -40,9 +40,10 @@ TEMPLATE = """\
 # With true, the server may see this site's own update, as aggregator=median needs.
 # single-updates = false
 
-# The threads and the GB of memory that training may use.
+# The threads, and the GB of memory and of disk, that the server's requests may use.
 # threads = 4
 # memory = 8
+# disk = 100
 """
 
 
@@ -74,10 +75,15 @@ def read_site_file(folder: Path) -> SiteSettings:
 
 
 def set_fingerprint(folder: Path, text: str) -> None:
-    """Agree to the sites and keys that have this fingerprint. The file's other lines stay."""
-    field_values({"fingerprint": text}, SITE_FILE, folder)
+    """Agree to the sites and keys that have this fingerprint."""
+    set_key(folder, "fingerprint", text)
+
+
+def set_key(folder: Path, key: str, value: object) -> None:
+    """The file's other lines and comments stay."""
+    field_values({key: value}, SITE_FILE, folder)
     document, path = _document(folder), (folder / SITE_FILE).resolve()
-    document["fingerprint"] = text
+    document[key] = value
     mode = path.stat().st_mode
     write_atomically(path, document.as_string())
     path.chmod(mode)
