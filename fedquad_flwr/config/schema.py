@@ -112,6 +112,9 @@ class DataConfig(Section):
     size: Annotated[int | None, between(MIN_SIZE, MAX_SIZE), "a side; null: by the data"] = None
     channels: Annotated[int | None, between(1, MAX_CHANNELS), "null: the data's"] = None
     test_fraction: Annotated[float, BELOW_ONE, "held out where the data has no test set"] = 0.2
+    unseen_classes: Annotated[
+        float, BELOW_ONE, "the share of the classes, the last by name, kept for retrieval scores"
+    ] = 0.0
     cache: Annotated[str | None, "the folder for decoded images; null: the user's cache"] = None
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     images: Annotated[str | None, "a manifest's images; null: at or under its own folder"] = None
@@ -121,6 +124,8 @@ class DataConfig(Section):
     def conflicts(self) -> Iterator[str]:
         if self.rules == 1 and self.range:
             yield "data.range can't be set under data.rules=1, which scales by type"
+        if self.rules == 1 and self.unseen_classes:
+            yield "data.unseen_classes can't be set under data.rules=1"
 
 
 def check_shape(size: int, channels: int) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from fedquad_flwr.config.limits import MAX_CLASSES, MAX_IMAGES, check_count
 from fedquad_flwr.config.schema import DataConfig
 from fedquad_flwr.data.cache import DESCRIPTION
-from fedquad_flwr.data.dataset import encoded
+from fedquad_flwr.data.dataset import encoded, sorted_names
 from fedquad_flwr.data.decode import STORED
 from fedquad_flwr.data.images.pixel_range import Range, agreed_range, own_range
 from fedquad_flwr.data.images.stream import Unreadable, choose_shape, decoded, with_progress
@@ -23,6 +23,7 @@ from fedquad_flwr.data.pixel_file import PixelFile
 from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.splits.assignment import assign_splits, rows_by_site
 from fedquad_flwr.data.splits.copies import find_copies
+from fedquad_flwr.data.splits.unseen import set_apart, unseen_rows
 from fedquad_flwr.errors import FedQuadError
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ def build(
     check_count(len(listing.labels), MAX_IMAGES, "images")
     check_count(len(set(listing.labels)), MAX_CLASSES, "classes")
     wanted, pixel_range = np.ones(len(listing.labels), bool), None
+    unseen = unseen_rows(listing.labels, cfg.unseen_classes)
     if cfg.rules == 1:
         masks, groups, notes = assign_splits(listing, cfg.test_fraction)
         masks.pop("val", None)
@@ -55,11 +57,12 @@ def build(
             stored = _decode(listing, wanted, pixels, pixel_range, folder)
             if not stored["deep"].any():
                 pixel_range = ()
-            elif not pixel_range and (pixel_range := _measured_range(listing, stored)):
+            elif not pixel_range and (pixel_range := _measured_range(listing, stored, unseen)):
                 log.info("Decoding them again, now that their range of values is known")
                 _decode(listing, wanted, pixels, pixel_range, folder)
             copies = None if published else find_copies(pixels, stored)
             masks, groups, notes = assign_splits(listing, cfg.test_fraction, copies)
+            masks = set_apart(masks, unseen)
         moments, pixel_digest = _write_splits(
             pixels, {s: mask[wanted] for s, mask in masks.items()}, folder
         )
@@ -68,6 +71,10 @@ def build(
     about["moments"] = moments.tolist()
     if "val" in masks:
         about["val"] = True
+    if unseen.any():  # they are the last by name, so the other classes keep their numbers
+        apart = set(sorted_names(compress(listing.labels, unseen)))
+        about["unseen_classes"] = [name for name in about["classes"] if name in apart]
+        about["classes"] = [name for name in about["classes"] if name not in apart]
     if pixel_range:
         about["range"] = pixel_range
     (folder / DESCRIPTION).write_text(json.dumps(about))
@@ -94,12 +101,12 @@ def _decode(
     return stored
 
 
-def _measured_range(listing: Listing, stored: np.ndarray) -> Range:
+def _measured_range(listing: Listing, stored: np.ndarray, unseen: np.ndarray) -> Range:
     """The range of pixel values, agreed as real sites would: each measures its deep training
-    images, or without any its other deep ones."""
+    images, or without any its other deep ones. Those of `unseen` classes don't count."""
     training, ranges = np.array(listing.splits) == "train", []
     for rows in rows_by_site(listing).values():
-        deep = rows[stored["deep"][rows]]
+        deep = rows[stored["deep"][rows] & ~unseen[rows]]
         own = stored[deep[training[deep]] if training[deep].any() else deep]
         ranges.append(own_range(own["extent"], own["fractions"]))
     return agreed_range(ranges)

@@ -29,9 +29,9 @@ def open_dataset(folder: Path | str) -> Dataset:
         moments = np.array(about["moments"], np.int64)
         val = _open_split(folder, "val", about["columns"]) if about.get("val") else None
         classes, sites = tuple(about["classes"]), tuple(about["sites"])
-        return Dataset(
-            folder, classes, sites, train, test, moments, val, (*about.get("range", ()),)
-        )
+        range_, apart = (tuple(about.get(key, ())) for key in ("range", "unseen_classes"))
+        unseen = _open_split(folder, "unseen", about["columns"]) if apart else None
+        return Dataset(folder, classes, sites, train, test, moments, val, range_, apart, unseen)
     except (OSError, ValueError, KeyError, EOFError) as error:
         raise FedQuadError(
             f"the decoded images in {folder} are missing or damaged on this machine. On a cluster,"

@@ -38,6 +38,9 @@ class Dataset:
     # The stored values that became black and white. Empty if all images are 8-bit, and None
     # under data.rules=1, which scales by the sample type.
     range: tuple[float, ...] | None = ()
+    # The classes of `data.unseen_classes`, which are not among `classes`, and their test images.
+    unseen_classes: tuple[str, ...] = ()
+    unseen: Images | None = None  # its labels index classes + unseen_classes
 
     def relabelled(self, classes: Sequence[str]) -> "Dataset":
         """The same images, with labels that index `classes`. They are matched by name."""

@@ -14,6 +14,8 @@ def describe(dataset: Dataset, least: int) -> Iterator[str]:
     yield f"Images:  {len(train):,} for training, {len(test):,} for testing"
     if dataset.val:
         yield f"Val:     {len(dataset.val):,} for calibration"
+    if dataset.unseen:
+        yield f"Unseen:  {len(dataset.unseen):,} for retrieval, of {some(dataset.unseen_classes)}"
     yield f"Shape:   data.size={size} data.channels={channels}"
     if dataset.range:
         yield "Range:   data.range=[{:.10g},{:.10g}] is black to white".format(*dataset.range)

@@ -25,6 +25,8 @@ def set_up_deployment(
         raise FedQuadError("eval.local_models needs pooled test images, so only a simulation")
     if cfg.faults.poisoned:
         raise FedQuadError("faults.poisoned makes clients send bad updates, so only a simulation")
+    if cfg.data.unseen_classes:
+        raise FedQuadError("data.unseen_classes needs pooled test images, so only a simulation")
     check_no_way_around(cfg)
     if cfg.data.path:
         log.warning("data.path is not used: each site names its own images")

@@ -11,7 +11,7 @@ from fedquad_flwr.report.runs import Run, lookup, read_run
 from fedquad_flwr.report.settings import applicable, settings_of
 from fedquad_flwr.report.site_table import site_table
 from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, absence, shared
-from fedquad_flwr.report.study_tables import ACCURACY, BINARY, CALIBRATION, CENTRES
+from fedquad_flwr.report.study_tables import ACCURACY, BINARY, CALIBRATION, CENTRES, RETRIEVAL
 from fedquad_flwr.report.table import Table
 
 
@@ -58,8 +58,17 @@ def _cards(run: Run) -> Iterator[tuple[str, str, str]]:
             yield measure.title, value, f"positive class: {binary['positive']}"
     if lookup(run.summary, *CALIBRATION.path) is not None:
         yield CALIBRATION.title, _number(run, *CALIBRATION.path), _calibration(run)
+    for measure in RETRIEVAL:
+        if lookup(run.summary, *measure.path) is not None:
+            yield measure.title, _number(run, *measure.path), _retrieval(run, measure.path)
     if (share := run.summary.get("quadruplet_share")) is not None:
         yield "Full quadruplets (%)", f"{100 * share:.1f}", "of all anchors"
+
+
+def _retrieval(run: Run, path: tuple[str, ...]) -> str:
+    unseen, floor = run.summary.get("unseen_classes"), lookup(run.summary, "untrained", *path)
+    among = f"among {len(unseen):,} unseen classes" if unseen else "among the test images"
+    return among if floor is None else f"{among}; untrained: {floor:.2f}"
 
 
 def _calibration(run: Run) -> str:

@@ -23,6 +23,7 @@ from fedquad_flwr.report.study_tables import (
     CALIBRATION,
     CENTRES,
     EMBEDDING,
+    RETRIEVAL,
     following_table,
     left_out_table,
     measure_tables,
@@ -42,7 +43,7 @@ class StudyReport:
             *site_tables(study),
         ]
         self.paper = list(paper_tables(study, whole_paper))
-        self.ratio = list(measure_tables(study, EMBEDDING[:1]))
+        self.ratio = list(measure_tables(study, [*RETRIEVAL, EMBEDDING[0]]))
         self.more = list(measure_tables(study, BALANCED + EMBEDDING[1:]))
         self.cautions = [*following_table(study), *left_out_table(study)]
 

@@ -48,7 +48,11 @@ BINARY = [
     Measure("Specificity (%)", ("binary", "specificity")),
 ]
 CALIBRATION = Measure("Calibration error (%)", ("calibration_error",))
-MEASURES = [*ACCURACY, CENTRES, *BALANCED, *EMBEDDING, *BINARY, CALIBRATION]
+RETRIEVAL = [
+    Measure("Recall@1 (%)", ("retrieval", "recall_at_1")),
+    Measure("MAP@R (%)", ("retrieval", "map_at_r")),
+]
+MEASURES = [*ACCURACY, CENTRES, *BALANCED, *EMBEDDING, *BINARY, CALIBRATION, *RETRIEVAL]
 
 
 def measure_tables(study: Study, measures: list[Measure]) -> Iterator[Table]:

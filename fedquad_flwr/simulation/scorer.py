@@ -17,6 +17,7 @@ from fedquad_flwr.data.splits.partition_file import HELD_OUT
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration
 from fedquad_flwr.evaluation.probe import check_probe
+from fedquad_flwr.evaluation.retrieval import Retrieval, retrieval, retrieval_among
 from fedquad_flwr.evaluation.score import Scores, score
 from fedquad_flwr.federation.model import initial_replica
 from fedquad_flwr.federation.scorer import Evaluation, Scorer
@@ -56,6 +57,9 @@ class PooledScorer(Scorer):
             found = self.calibrate(reserved, len(split.validation) > 0, unseen, measure)
             spec = calibration.with_calibration(model.network.spec, found)
             summary = scores.summary(previous, spec) | {"calibration": found}
+            summary["retrieval"] = self._retrieval(model, scores)
+            if self.dataset.unseen:
+                summary["unseen_classes"] = self.dataset.unseen_classes
         else:
             summary = scores.summary(previous)
         if split.by_site:
@@ -102,12 +106,20 @@ class PooledScorer(Scorer):
             floor = json.loads(path.read_bytes())
         else:
             with_head = initial_replica(spec, self.cfg.seed, device.type, bf16)
-            floor = self._score(with_head, self.split.train, True, asked).summary()
+            scores = self._score(with_head, self.split.train, True, asked)
+            floor = scores.summary() | {"retrieval": self._retrieval(with_head, scores)}
             with suppress(OSError):  # a shared cache may be read-only
                 write_atomically(path, json.dumps(floor))
         if not model.network.spec.head:
             floor["accuracy"]["head"] = floor["balanced_accuracy"]["head"] = None
-        return {k: floor[k] for k in ("accuracy", "balanced_accuracy", "separation", "embedding")}
+        kept = ("accuracy", "balanced_accuracy", "separation", "embedding", "retrieval")
+        return {key: floor[key] for key in kept}
+
+    def _retrieval(self, model: Replica, scores: Scores) -> Retrieval:
+        """Among the test images of the unseen classes if there are any, and else among all."""
+        if self.dataset.unseen:
+            return retrieval_among(model.network, self.dataset.unseen)
+        return retrieval(scores.embeddings, scores.labels)
 
     def _score(
         self,
