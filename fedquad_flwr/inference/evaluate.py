@@ -17,6 +17,7 @@ from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.classifiers import headless_labels
 from fedquad_flwr.evaluation.embed import embed
+from fedquad_flwr.evaluation.retrieval import retrieval, retrieval_among
 from fedquad_flwr.evaluation.score import Scores
 from fedquad_flwr.inference.model import Model
 from fedquad_flwr.runs.folder import CONFIG, RunFolder
@@ -39,17 +40,22 @@ def evaluate(
     if positive is not None and len(model.classes) == 2:
         index = int(positions([positive], model.classes)[0])
     if path is None:
-        scores, sites = _own_test_set(model, RunFolder(run), index)
+        scores, more = _own_test_set(model, RunFolder(run), index)
     else:
-        scores, sites = _new_test_set(model, path, cfg.data.columns, index)
+        unseen = RunFolder(run).summary().get("unseen_classes", []) if configured else []
+        scores, more = _new_test_set(model, path, cfg.data.columns, index, unseen)
+    if scores is None:
+        return more
     result = {"classes": model.classes, "test_images": len(scores.labels)}
     summary = scores.summary(calibrated=model.network.spec)
     del summary["embedding"]["centre_shift"]
-    return result | summary | ({"sites": sites} if sites else {})
+    if "retrieval" not in more:
+        more["retrieval"] = retrieval(scores.embeddings, scores.labels)
+    return result | summary | {key: value for key, value in more.items() if value}
 
 
-def _own_test_set(model: Model, run: RunFolder, positive: int) -> tuple[Scores, dict]:
-    """The scores, and each site's."""
+def _own_test_set(model: Model, run: RunFolder, positive: int) -> tuple[Scores | None, dict]:
+    """The scores, and the entries for the sites and for any unseen classes."""
     cfg, network = run.config(), model.network
     if run.summary().get("mode") == "deployment":
         raise FedQuadError("this run's test images are at its sites: add a PATH of images")
@@ -75,20 +81,36 @@ def _own_test_set(model: Model, run: RunFolder, positive: int) -> tuple[Scores, 
         predictions = headless_labels(cfg.eval.scores, train, known, queries, len(model.classes))
     labels = torch.tensor(dataset.test.labels)
     scores = Scores(network, model.centres, queries, labels, predictions, positive=positive)
-    return scores, scores.by_site(dataset.sites, dataset.test.sites)
+    more: dict[str, Any] = {"sites": scores.by_site(dataset.sites, dataset.test.sites)}
+    if dataset.unseen:
+        more["retrieval"] = retrieval_among(network, dataset.unseen)
+        more["unseen_classes"] = dataset.unseen_classes
+    return scores, more
 
 
 def _new_test_set(
-    model: Model, path: Path, columns: ColumnsConfig, positive: int
-) -> tuple[Scores, dict]:
-    """The test split if there is one, else the val split, else every image."""
+    model: Model, path: Path, columns: ColumnsConfig, positive: int, unseen: list[str]
+) -> tuple[Scores | None, dict]:
+    """The test split if there is one, else the val split, else every image.
+
+    Images of the run's `unseen` classes serve retrieval alone. With no others there are no scores.
+    """
     listing = own_source(path, model.network.spec.channels, columns).read()
     split = next(each for each in ("test", "val", "train") if each in listing.splits)
     chosen = [each == split for each in listing.splits]
     for note in listing.notes:
         log.info("%s", note)
     log.info("Scoring all the images" if split == "train" else f"Scoring the {split} split")
-    labels = torch.tensor(positions(list(compress(listing.labels, chosen)), model.classes))
+    names = (*model.classes, *unseen)
+    labels = torch.tensor(positions(list(compress(listing.labels, chosen)), names))
     embeddings = torch.cat([z for _, z in model.embedded(compress(listing.pictures(), chosen))])
-    scores = Scores(model.network, model.centres, embeddings, labels, {}, positive=positive)
-    return scores, scores.by_site(*encoded(list(compress(listing.sites or [], chosen))))
+    known, more = labels < len(model.classes), dict[str, Any]()
+    if not known.all():
+        more["retrieval"] = retrieval(embeddings[~known], labels[~known])
+        more["unseen_classes"] = [names[each] for each in labels[~known].unique().tolist()]
+    if not known.any():
+        return None, more
+    tested = (embeddings[known], labels[known])
+    scores = Scores(model.network, model.centres, *tested, {}, positive=positive)
+    sites = compress(compress(listing.sites or [], chosen), known.tolist())
+    return scores, more | {"sites": scores.by_site(*encoded(list(sites)))}
