@@ -1,10 +1,11 @@
 """What one client computes from its training images. Each job pauses to let others run."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import astuple
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from fedquad_flwr.client.encoding import RESIDUAL, encoded
@@ -16,7 +17,9 @@ from fedquad_flwr.client.visit import ClientVisit
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import geometry, subsample
+from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.replica import LOCAL, Replica
+from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.messages import BadReply, Task
 from fedquad_flwr.queries.respond import Answer
 from fedquad_flwr.queries.statistics import class_sums, feature_means, patch_means
@@ -42,17 +45,10 @@ Work = Generator[None, None, Answer]
 
 
 def training(order: Order, client: int, executor: Executor) -> Work:
-    task, host, dataset, store, weights, shared, states = order
-    index, kept = (
-        host.images_of(task, dataset, client),
-        host.load_state(task, under(client, states)),
-    )
+    task, host, dataset, weights = order.task, order.host, order.dataset, order.weights
+    kept = host.load_state(task, under(client, order.states))
     residual = kept.pop(RESIDUAL, None)
-    visit = ClientVisit(
-        task.cfg, executor.replica, store, index, stream_of(host, dataset, index, client),
-        task.round, dict(weights), dict(shared), {k: store.upload(t) for k, t in kept.items()},
-        recorder=executor.recorder, span=task.details.get("span", 1),
-    )  # fmt: skip
+    visit = visit_of(order, client, executor, kept)
     yield from train(visit)
     if task.details.get("geometry") and not host.at_site:
         visit.report("geometry", _geometry(executor.replica, dataset))
@@ -66,6 +62,17 @@ def training(order: Order, client: int, executor: Executor) -> Work:
     return answer._replace(state=host.store_state(task, answer.state))
 
 
+def visit_of(order: Order, client: int, executor: Executor, kept: Tensors) -> ClientVisit:
+    """`kept` is the client's state from its last visit."""
+    task, host, dataset, store, weights, shared, _ = order
+    index = host.images_of(task, dataset, client)
+    return ClientVisit(
+        task.cfg, executor.replica, store, index, stream_of(host, dataset, index, client),
+        task.round, dict(weights), dict(shared), {k: store.upload(t) for k, t in kept.items()},
+        recorder=executor.recorder, span=task.details.get("span", 1),
+    )  # fmt: skip
+
+
 def answer_of(visit: ClientVisit, state: Tensors) -> Answer:
     """The trained model, and what the method's terms have reported."""
     update, covered = nest("reported", visit.reported) | nest("weights", visit.weights()), None
@@ -76,18 +83,27 @@ def answer_of(visit: ClientVisit, state: Tensors) -> Answer:
 
 def statistics(order: Order, client: int, executor: Executor) -> Work:
     """For whitening or for the read-out."""
-    task, store = order.task, order.store
-    index = order.host.images_of(task, order.dataset, client)
-    means: Callable[..., Tensors] = patch_means
-    if task.kind == "read_out":
-        executor.replica.load(order.weights)
-        means = partial(feature_means, task.cfg.model.readout)
-    batches = store.batches(index, task.cfg.local.batch_size)
+    index = order.host.images_of(order.task, order.dataset, client)
     yield
-    covered = partial(
-        means, executor.replica.network, batches, torch.from_numpy(store.labels[index])
-    )
+    if order.task.kind == "read_out":
+        executor.replica.load(order.weights)
+        covered = feature_means_of(order, index, executor.replica.network)
+    else:
+        covered = partial(patch_means, executor.replica.network, *_batches(order, index))
     return Answer({}, covered, images=len(index))
+
+
+def feature_means_of(
+    order: Order, index: np.ndarray, network: Network
+) -> Callable[[Threshold], Tensors]:
+    """The read-out's statistics of these training images, once it is given a threshold."""
+    return partial(feature_means, order.task.cfg.model.readout, network, *_batches(order, index))
+
+
+def _batches(order: Order, index: np.ndarray) -> tuple[Iterator[torch.Tensor], torch.Tensor]:
+    """The images in batches, and all their labels."""
+    batches = order.store.batches(index, order.task.cfg.local.batch_size)
+    return batches, torch.from_numpy(order.store.labels[index])
 
 
 def local_layers(order: Order, client: int, executor: Executor) -> Work:
@@ -103,14 +119,6 @@ def own_layers(task: Task, host: Host, client: int) -> Tensors:
     if not state.keys() >= set(LOCAL):
         raise BadReply("it has lost its local layers")
     return {kind: state[kind] for kind in LOCAL}
-
-
-WORK = {
-    "train": training,
-    "whiten": statistics,
-    "read_out": statistics,
-    "local_layers": local_layers,
-}
 
 
 def _poisoned(replica: Replica, received: Tensors) -> Tensors:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from fedquad_flwr.client.streams import after_all_streams
+from fedquad_flwr.queries.catalogue import EACH, QUERIES
 from fedquad_flwr.queries.messages import BadReply, Reply, Task
 from fedquad_flwr.queries.respond import Answer
 from fedquad_flwr.queries.sums import WeightedSum, check_finite
@@ -27,6 +28,7 @@ class PartialSum:
         self._waiting: dict[int, Answer] = {}
         self._bytes, self._lock = 0, threading.Lock()
         self._apart = len(task.clients) > 1 and task.details.get("apart", False)
+        self._only_counts = all(field.combine is EACH for field in QUERIES[task.kind].fields)
 
     def add(self, client: int, answer: Answer) -> None:
         with self._lock:
@@ -63,6 +65,8 @@ class PartialSum:
 
     def _add_one(self, update: Tensors, images: int) -> Tensors:
         """Returns what must be sent as it is."""
+        if self._only_counts:
+            return update
         if len(self._outcomes) > 1 and not self._apart:
             self._sum.add(update, images)
             return {}

@@ -30,7 +30,7 @@ class Progress:
         """The same job. One that trains pauses after each step, and any other once."""
         size, local = self._sizes[client], self._task.cfg.local
         batches = max(1, math.ceil((size - 1) / local.batch_size))
-        stride = size / (local.epochs * batches) if self._task.kind == "train" else size
+        stride = size / (local.epochs * batches) if self._task.kind in ("train", "alone") else size
         while True:
             try:
                 next(job)
@@ -44,8 +44,9 @@ class Progress:
 
     def _show(self, seconds: float) -> None:
         task, share = self._task, sum(self._done.values()) / sum(self._sizes.values())
+        doing = {"train": f"round {task.round}", "alone": "training alone"}
         log.info(
             "%s: %.0f%% of %d clients' work, about %s to go",
-            f"round {task.round}" if task.kind == "train" else "summing",
+            doing.get(task.kind, "summing"),
             100 * share, len(self._sizes), timedelta(seconds=round(seconds * (1 / share - 1))),
         )  # fmt: skip

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from fedquad_flwr.client.answers import WORK, Order
+from fedquad_flwr.client.alone import alone
+from fedquad_flwr.client.answers import Order, local_layers, statistics, training
 from fedquad_flwr.client.device import choose_device, choose_precision
 from fedquad_flwr.client.executors import Executor, Replicas, threads
 from fedquad_flwr.client.host import Host
@@ -18,6 +19,14 @@ from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.queries.messages import Reply, Task
 from fedquad_flwr.queries.respond import Release
 from fedquad_flwr.tensors import moved, under
+
+WORK = {
+    "train": training,
+    "whiten": statistics,
+    "read_out": statistics,
+    "local_layers": local_layers,
+    "alone": alone,
+}
 
 
 class Worker:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,15 +71,6 @@ class RemoteScorer(Scorer):
         images = {client: site.validation_images for client, site in enumerate(self.registry.sites)}
         scored = self._ask(SCORING, images, sent, details, spec=spec)
         return metrics.accuracy(_confusion(scored)) or 0.0
-
-    def score_local(self, model: Replica, client: int) -> dict[str, float | None]:
-        """One site's model is never sent to another."""
-        sent, own = self._classifier(model, [client]), None
-        if "centres" not in sent or not sent["centres"].isnan().all():
-            query, images = replace(SCORING, quorum=False), self.registry.sites[client].test_images
-            scored = self._ask(query, {client: images}, sent, spec=model.network.spec)
-            own = metrics.accuracy(_confusion(scored))
-        return {"own": own, "all": None}
 
     def score_personal(
         self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]

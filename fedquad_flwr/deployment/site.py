@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedquad_flwr.client.answers import WORK, own_layers
+from fedquad_flwr.client.answers import own_layers
 from fedquad_flwr.client.device import cuda_fault
 from fedquad_flwr.client.memory import clients_that_fit
-from fedquad_flwr.client.worker import Worker
+from fedquad_flwr.client.worker import WORK, Worker
 from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.data.splits.calibration_images import TENTH, share_is_open, size_of
 from fedquad_flwr.deployment.host import SiteHost
@@ -47,6 +47,7 @@ class Site:
         self._handlers = dict.fromkeys(WORK, self.worker.serve) | {
             "hello": self._greet,
             "train": self._train,
+            "alone": self._train,
             "centres": self._centres,
             "calibrate": self._calibrate,
             "score": self._score,
@@ -98,7 +99,8 @@ class Site:
                 how = "memory=GB in its --node-config"
                 raise Refusal(str(error).replace("runtime.memory=GB", how)) from error
         reply = self.worker.serve(task, release)
-        reply.details["lost_state"] = self.host.lost_state
+        if task.kind == "train":
+            reply.details["lost_state"] = self.host.lost_state
         return reply
 
     def _centres(self, task: Task, release: Release) -> Reply:

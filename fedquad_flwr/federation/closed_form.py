@@ -2,21 +2,19 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation.threads import side_by_side
 from fedquad_flwr.federation.model import initial_replica
 from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.sampling import attending
-from fedquad_flwr.models.closed_form import discriminant, whitening_filters
+from fedquad_flwr.models.closed_form import whitening_filters
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.queries.catalogue import READ_OUT, WHITENING
 from fedquad_flwr.queries.exchange import Exchange
-from fedquad_flwr.queries.statistics import unpack_symmetric
+from fedquad_flwr.queries.statistics import solved_layers
 from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import nest
 
@@ -70,17 +68,14 @@ def with_read_out(
         return model, {}
     log.info("solving the final classifier from the feature sums of %d clients", len(clients))
     exchange = ask_for_features(population, model, clients)
-    sums, shares = exchange.mean["class_sums"], exchange.mean["class_counts"][:, 0]
+    shares = exchange.mean["class_counts"][:, 0]
     if not shares.any():
         raise FedQuadError(f"model.readout: {_TOO_FEW}")
     if unseen := [name for name, share in zip(spec.classes, shares, strict=True) if not share]:
         log.warning(
             "no client reported the classes %s, so the model never predicts them", some(unseen)
         )
-    products = unpack_symmetric(exchange.mean["products"], sums.shape[1])
-    # On one thread, so that its bits don't depend on the cores.
-    solve = partial(discriminant, sums, shares, products)
-    [layers] = side_by_side(solve, [exchange.sum.images], sums.device)
+    layers = solved_layers(exchange.mean, exchange.sum.images)
     spec = replace(
         spec, readout=cfg.model.readout, head=True, embedding=len(layers["embedding.bias"])
     )

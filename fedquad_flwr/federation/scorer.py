@@ -56,10 +56,6 @@ class Scorer(ABC):
         """The accuracy on the validation images."""
 
     @abstractmethod
-    def score_local(self, model: Replica, client: int) -> dict[str, float | None]:
-        """The accuracy of a model that one client trained, on its `own` test images and `all`."""
-
-    @abstractmethod
     def score_personal(
         self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]
     ) -> dict[int, float]:

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 from fedquad_flwr.evaluation.calibration import ERROR_BINS, ONE, POWERS, TEMPERATURES
 from fedquad_flwr.evaluation.metrics import BINS, confusion_shape
@@ -99,6 +100,26 @@ LOCAL_LAYERS = Query("local_layers", "the mean of the local layers", (
     Field("local/counters", MEAN, (None,)),
 ))  # fmt: skip
 
+
+def _counts_contradict(_task: Task, said: dict[str, Any]) -> str | None:
+    images, alone, federated, both = (said[k] for k in ("images", "alone", "federated", "both"))
+    return "both" if both > min(alone, federated) or alone + federated - both > images else None
+
+
+_count = partial(Field, combine=EACH, shape=(), sensitivity=1, over="images")
+
+# The client's own test images, and how many of them each model gets right.
+ALONE = Query("alone", "training alone", (
+    _OUTCOMES,
+    _SECONDS,
+    Field("images", EACH, ()),
+    _count("alone"),
+    _count("federated"),
+    _count("both"),
+    Field("alone_on_all", EACH, (), only="simulation"),
+    Field("apart/*", EACH, optional=True, only="simulation"),  # see `PartialSum`
+), quorum=False, failure="could not train alone", contradiction=_counts_contradict)  # fmt: skip
+
 # The rest are for real sites. A simulation's server has the images, and computes the same itself.
 
 CENTRES = Query("centres", "the class centres", (
@@ -139,6 +160,7 @@ QUERIES = {
         WHITENING,
         READ_OUT,
         LOCAL_LAYERS,
+        ALONE,
         CENTRES,
         CALIBRATION,
         SCORING,

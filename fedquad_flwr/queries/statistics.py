@@ -1,7 +1,7 @@
 """Statistics of a client's images that average over clients, and how the server reads them."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import unfold
 
 from fedquad_flwr.evaluation.products import linear
+from fedquad_flwr.evaluation.threads import side_by_side
+from fedquad_flwr.models.closed_form import discriminant
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.tensors import Tensors, nest, under
@@ -68,6 +70,14 @@ def feature_means(
     return totals | {
         "products": square.flatten().index_select(0, _upper(len(square), square.device))
     }
+
+
+def solved_layers(mean: Tensors, images: int) -> Tensors:
+    """The embedding and the head that the average `feature_means` of this many images give."""
+    sums, shares = mean["class_sums"], mean["class_counts"][:, 0]
+    solve = partial(discriminant, sums, shares, unpack_symmetric(mean["products"], sums.shape[1]))
+    # On one thread, so that its bits don't depend on the cores.
+    return side_by_side(solve, [images], sums.device)[0]
 
 
 def unpack_symmetric(packed: Tensor, side: int) -> Tensor:

@@ -223,7 +223,7 @@ class _Run:
                 self.server.model(self.checkpoint.state.weights)
             )
         if self.cfg.eval.local_only:
-            self._train_local_only(results)
+            self._train_local_only(final, results)
         if not self.lines:
             self.folder.keep_rounds(0)
         self._describe()
@@ -238,9 +238,9 @@ class _Run:
         self._write_page()
         return summary
 
-    def _train_local_only(self, results: dict[str, Any]) -> None:
+    def _train_local_only(self, final: FinalModel, results: dict[str, Any]) -> None:
         population, sites = self.population, results.setdefault("sites", {})
-        for client, scores in local_only(self.server, len(self.lines)).items():
+        for client, scores in local_only(self.server, final, len(self.lines)).items():
             row = {"train_images": int(population.sizes[client])}
             sites.setdefault(population.key(client), row)["local_only"] = scores
             words = site_in_words(sites[population.key(client)], self.facts | results)

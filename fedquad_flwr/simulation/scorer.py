@@ -75,12 +75,6 @@ class PooledScorer(Scorer):
         held_out: Any = {"test": self.dataset.train, "test_index": self.split.validation}
         return self._score(model, self.split.train, **held_out).accuracy()
 
-    def score_local(self, model: Replica, client: int) -> dict[str, float | None]:
-        scores, names = self._score(model, self.split.clients[client]), self.dataset.sites
-        rows = scores.by_site(names, self.dataset.test.sites)
-        own = rows[names[client]]["accuracy"] if self.split.by_site else None
-        return {"own": own, "all": scores.accuracy()}
-
     def score_personal(
         self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]
     ) -> dict[int, float]:

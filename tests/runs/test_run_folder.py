@@ -89,8 +89,7 @@ def test_each_client_alone_is_scored_beside_the_federation(drive):
 
 
 def test_a_client_that_cannot_train_alone_is_named(drive, tiny, monkeypatch, said):
-    train = answers.train
-    monkeypatch.setattr(answers, "train", lambda v: 1 / (v.span == 1 or v.client != 1) and train(v))
+    monkeypatch.setattr("fedquad_flwr.client.alone.train", lambda v: 1 / (v.client != 1) and [])
     summary = drive(*tiny, "clients=3", "participation=1", "eval.local_only=true").summary
     assert list(summary["sites"]) == ["0", "2"]
     assert "client 1 could not train alone" in said.text and "ZeroDivisionError" in said.text
