@@ -10,8 +10,10 @@ import torch
 from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
 from fedquad_flwr.data.dataset import Dataset, some, sorted_names
 from fedquad_flwr.data.load import load_dataset
+from fedquad_flwr.data.readers.sources import find_source
 from fedquad_flwr.data.splits.calibration_images import SITE_MIN_CLASS_COUNT
 from fedquad_flwr.data.splits.holdout import hold_out
+from fedquad_flwr.deployment.acceptance import foreign_columns
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest, for_the_server
 from fedquad_flwr.deployment.storage import SiteStorage
 from fedquad_flwr.errors import FedQuadError
@@ -96,6 +98,10 @@ class SiteHost:
         if repr(cfg) not in self._loaded:
             try:
                 dataset = self._load(cfg)
+                if cfg.rules == 1 and not self.settings.trusts_server:
+                    self._check_old_rules(cfg, dataset)
+            except Refusal:
+                raise
             except (FedQuadError, OSError) as error:
                 log.error("%s", error)
                 raise Refusal("its data cannot be read; the site's log says why") from error
@@ -105,12 +111,17 @@ class SiteHost:
 
     def _load(self, cfg: DataConfig) -> Dataset:
         """The run's columns are for the sites that have a manifest, and this one may not."""
-        try:
-            return load_dataset(cfg)
-        except FedQuadError as error:
-            if NO_MANIFEST not in str(error):
-                raise
-        return load_dataset(replace(cfg, columns=ColumnsConfig(**self.settings.columns)))
+        own = replace(cfg, columns=ColumnsConfig(**self.settings.columns))
+        if cfg == own or not _has_manifest(cfg):
+            return load_dataset(own)
+        if not self.settings.trusts_server:
+            raise foreign_columns(cfg.columns, self.settings)
+        return load_dataset(cfg)
+
+    def _check_old_rules(self, cfg: DataConfig, dataset: Dataset) -> None:
+        """They pass over a folder's manifest, whose subfolders may be named for patients."""
+        if not set(dataset.classes) <= set(self._load(replace(cfg, rules=2)).classes):
+            raise Refusal("under data.rules=1, it would send other names than those of its classes")
 
     def _check(self, task: Task, dataset: Dataset) -> None:
         if task.spec and dataset.range and not task.spec.range:
@@ -123,3 +134,11 @@ class SiteHost:
                     "most values in data.columns.label are too rare to be sent as classes: "
                     "its operator can allow that with label-column in --node-config"
                 )
+
+
+def _has_manifest(cfg: DataConfig) -> bool:
+    try:
+        find_source(cfg)
+    except FedQuadError as error:  # any other is about the manifest, and loading it will say so
+        return NO_MANIFEST not in str(error)
+    return True

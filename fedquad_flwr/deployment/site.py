@@ -18,8 +18,10 @@ from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.client.worker import WORK, Worker
 from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.data.splits.calibration_images import TENTH, share_is_open, size_of
+from fedquad_flwr.deployment.acceptance import check_task
 from fedquad_flwr.deployment.host import SiteHost
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest
+from fedquad_flwr.deployment.site_log import SiteLog
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration, metrics
 from fedquad_flwr.evaluation.classifiers import classifier, top_class
@@ -43,11 +45,10 @@ class Site:
 
     def __init__(self, settings: SiteSettings) -> None:
         self.settings, self.host = settings, SiteHost(settings)
-        self.worker = Worker(cores(), self.host)
+        self.worker, self.log = Worker(cores(), self.host), SiteLog(settings.home)
         self._handlers = dict.fromkeys(WORK, self.worker.serve) | {
             "hello": self._greet,
-            "train": self._train,
-            "alone": self._train,
+            **dict.fromkeys(("train", "alone", "whiten", "read_out"), self._in_batches),
             "centres": self._centres,
             "calibrate": self._calibrate,
             "score": self._score,
@@ -56,6 +57,11 @@ class Site:
         }
 
     def handle(self, task: Task) -> Reply:
+        return self.log.around(self._answer, task)
+
+    def _answer(self, task: Task) -> Reply:
+        if not self.settings.trusts_server:
+            check_task(task, self.settings)
         threads = self.settings.threads or task.cfg.runtime.threads
         runtime = replace(task.cfg.runtime, threads=threads, memory=self.settings.memory)
         data = replace(task.cfg.data, name="custom")  # a site's images are never published ones
@@ -90,13 +96,14 @@ class Site:
         }
         return Reply(self.worker.hardware(task) | said)
 
-    def _train(self, task: Task, release: Release) -> Reply:
+    def _in_batches(self, task: Task, release: Release) -> Reply:
+        """Work on batches of the server's `local.batch_size`, if they fit in memory."""
         images = len(self.host.images_of(task, self.host.dataset(task), 0))
         with self.worker.replicas(task).borrow() as replica:
             try:
                 clients_that_fit(task.cfg, replica.network, images)
             except FedQuadError as error:  # it names no file
-                how = "memory=GB in its --node-config"
+                how = f"memory=GB in its {self.settings.source}"
                 raise Refusal(str(error).replace("runtime.memory=GB", how)) from error
         reply = self.worker.serve(task, release)
         if task.kind == "train":
