@@ -16,6 +16,7 @@ from fedquad_flwr.flower.prompt import prompt_directory
 from fedquad_flwr.flower.session import run_all
 from fedquad_flwr.hardware import keep_to_quota
 from fedquad_flwr.runs.jobs import is_finished, place_run
+from fedquad_flwr.runs.submissions import place_submitted
 
 if TYPE_CHECKING:
     from fedquad_flwr.flower.engine import Engine
@@ -35,7 +36,9 @@ def _main(grid: Grid, context: Context) -> None:
     try:
         check_private_names()
         engine = _engine(grid)
-        cfg = _settle(str(context.run_config.get("overrides", "")), grid, engine is not None)
+        overrides = str(context.run_config.get("overrides", ""))
+        submission = str(context.run_config.get("submission", context.run_id))
+        cfg = _settle(overrides, grid, engine is not None, submission)
         if is_finished(cfg):
             line = f"finished already. Results are in {cfg.output}"
         else:
@@ -53,19 +56,22 @@ def _engine(grid: Grid) -> "Engine | None":
     return engine.current
 
 
-def _settle(line: str, grid: Grid, simulated: bool) -> Config:
-    """In a deployment, relative paths start at the SuperLink's directory."""
+def _settle(line: str, grid: Grid, simulated: bool, submission: str = "") -> Config:
+    overrides = split_overrides(line)
+    cfg = (
+        _place_simulation(overrides, grid) if simulated else place_submitted(submission, overrides)
+    )
+    if cfg.runtime.nodes != 1:
+        log.warning("runtime.nodes is not used: under `flwr run`, the federation has the nodes")
+    if cfg.runtime.ray_address and not simulated:
+        log.warning("runtime.ray_address is not used: real sites train on their own machines")
+    return cfg
+
+
+def _place_simulation(overrides: list[str], grid: Grid) -> Config:
     folder: Path | None = Path.cwd()
-    if simulated and grid.run.pending_at:
+    if grid.run.pending_at:
         typed = str(grid.run.override_config.get("overrides", ""))
         folder = prompt_directory(grid.run.pending_at, typed)
-    overrides = split_overrides(line)
-    # The default data set's shape is no guide to the sites' images.
-    chosen = simulated or any(each.startswith("data=") for each in overrides)
-    composed = compose(overrides if chosen else ["data=custom", *overrides], relative=True)
-    if composed.runtime.nodes != 1:
-        log.warning("runtime.nodes is not used: under `flwr run`, the federation has the nodes")
-    if composed.runtime.ray_address and not simulated:
-        log.warning("runtime.ray_address is not used: real sites train on their own machines")
-    cfg = anchor_paths(composed, folder)
+    cfg = anchor_paths(compose(overrides, relative=True), folder)
     return place_run(Job(cfg, overrides), (folder or Path.home() / "fedquad") / "outputs")

@@ -1,6 +1,6 @@
-"""A real SuperLink, nginx and SuperNodes, started by the commands of docs/deployment.md.
+"""Real servers and sites, started by the docs' own commands. Only the ports change, to free ones.
 
-Only the ports change, to free ones.
+`Services` follows docs/deployment.md, and `Federation` follows docs/stock-supernodes.md.
 """
 
 import json
@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-PAGE = (CHECKOUT / "docs/deployment.md").read_text()
-COMMANDS = dict(re.findall(r"<!-- ([\w-]+) -->\n```bash\n(.*?)```", PAGE, re.DOTALL))
+PAGES = "".join((CHECKOUT / f"docs/{x}.md").read_text() for x in ("deployment", "stock-supernodes"))
+COMMANDS = dict(re.findall(r"<!-- ([\w-]+) -->\n```bash\n(.*?)```", PAGES, re.DOTALL))
 PROGRAMS = ("bash", "openssl", "ssh-keygen", "/usr/sbin/nginx")
 PATIENCE = 300  # seconds; only a failure takes them
 
@@ -38,6 +38,13 @@ def wait_for(condition, what):
     while not condition():
         assert time.monotonic() < deadline, f"still waiting for {what}"
         time.sleep(0.1)
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 class Program:
@@ -79,6 +86,8 @@ class Program:
 class Machine:
     """A folder, a home and a shell's variables. `enter` leads into its network."""
 
+    preamble = ""  # of each script
+
     def __init__(self, folder, ports, enter=(), **variables):
         folder.mkdir(parents=True)
         self.folder, self.ports, self.enter, self.programs = folder, ports, list(enter), []
@@ -92,7 +101,7 @@ class Machine:
         return re.sub(r"\b(8000|8443|9094)\b", lambda found: str(self.ports[found[0]]), text)
 
     def start(self, step, script=None, **variables):
-        script = COMMANDS["everyone"] + (script or self.with_ports(COMMANDS[step]))
+        script = self.preamble + (script or self.with_ports(COMMANDS[step]))
         log = self.folder / f"{len(self.programs)}-{step}.log"
         env = self.env | {key: str(value) for key, value in variables.items()}
         self.programs.append(Program([*self.enter, "bash", "-ec", script], self.folder, env, log))
@@ -153,5 +162,59 @@ class Federation(ExitStack):
     def _machine(self, name, enter, **variables):
         ports = self.ports | {"9094": free_ports(1)[0]}
         machine = Machine(self.home / name, ports, enter, **variables)
+        machine.preamble = COMMANDS["everyone"]
+        self.callback(lambda: [program.kill() for program in machine.programs])
+        return machine
+
+
+class Services(ExitStack):
+    """`fedquad server` and `fedquad site`. Each machine is a folder with a home of its own."""
+
+    def __init__(self, home, host="localhost", enter=()):
+        super().__init__()
+        self.home, self.port, self.sites, self.nodes = home, free_ports(1)[0], {}, {}
+        self.server = self._machine("server", enter, HOST=host)
+        self.folder = self.server.folder / "server"
+        self.server.do("server-init")
+
+    def start_server(self):
+        self.supervisor = self.server.start("server-start")
+        return self.supervisor
+
+    def add_site(self, name, data, enter=(), admit=True):
+        site = self.sites[name] = self._machine(name, enter, SITE=name, DATA=data)
+        shutil.copy(self.folder / "invitation", site.folder)
+        site.do("site-init")
+        shutil.copy(site.folder / f"site/{name}.pub", self.server.folder)
+        if admit:
+            self.server.do("server-admit", SITE=name)
+        return site
+
+    def connect(self, name, **variables):
+        self.nodes[name] = self.sites[name].start("site-start", **variables)
+        return self.nodes[name]
+
+    def open(self, root, names):
+        """Start the server, and a site for each of these folders of `root`."""
+        for name in names:
+            self.add_site(name, root / name)
+        self.start_server()
+        for name in names:
+            self.connect(name)
+        for name in names:
+            self.supervisor.says(f"site {name!r} is connected")
+
+    def train(self, overrides):
+        return self.server.start("train", f"fedquad server train server {overrides}")
+
+    def models(self, output):
+        """The distinct final models, of the server and of all the run's sites."""
+        run = self.server.folder / output
+        names = json.loads((run / "summary.json").read_text())["sites"]
+        folders = [self.sites[name].folder / "site/outputs" / run.name for name in names]
+        return {(each / "model.safetensors").read_bytes() for each in (run, *folders)}
+
+    def _machine(self, name, enter, **variables):
+        machine = Machine(self.home / name, {"8443": self.port}, enter, **variables)
         self.callback(lambda: [program.kill() for program in machine.programs])
         return machine
