@@ -20,6 +20,8 @@ COMMANDS = {
     "embed": "write the embeddings of images",
     "export": "write a model as ONNX",
     "check": "read a site's data and say what is there",
+    "server": "set up and run the server of real sites",
+    "site": "set up and run a real site",
 }
 
 
