@@ -1,7 +1,7 @@
 """Every name of Flower's and Ray's that we rely on and that they don't document.
 
-They are checked before a run starts. Otherwise a renamed one would kill one of the simulation's
-threads, and leave the others waiting for it.
+They are checked before a run, a site or a SuperLink starts. Otherwise a renamed one would kill a
+thread, and leave the others waiting for it.
 """
 
 import inspect
@@ -36,10 +36,61 @@ USED_ALWAYS = {
     "flwr.common.constant:ErrorCode.MESSAGE_UNAVAILABLE": "",
     "flwr.common.constant:ErrorCode.NODE_UNAVAILABLE": "",
 }
+_NODE = "flwr.supernode.start_client_internal:"
+_CONNECTION = "flwr.supernode.fleet_http_connection:"
+USED_AT_A_SITE = {
+    f"{_NODE}start_client_internal": "state_factory server_address node_config",
+    f"{_NODE}_init_connection": "server_address insecure",
+    f"{_NODE}_pull_and_store_message": "",
+    f"{_NODE}_push_messages": "",
+    f"{_NODE}_insert_message": "msg state store",
+    f"{_CONNECTION}http_request_response": "server_address insecure",
+    "flwr.supercore.inflatable.inflatable_utils:pull_and_inflate_object_from_tree": (
+        "object_tree pull_object_fn confirm_object_received_fn"
+    ),
+    "flwr.supercore.object_store.in_memory_object_store:InMemoryObjectStore.clear": "self",
+    "flwr.supercore.run:RunNotRunningException": "",
+}
+_FLEET = "flwr.superlink.servicer.fleet.fleet_handlers:"
+_APP = "flwr.superlink.servicer.runtime.runtime_handlers:"
+USED_BY_THE_SUPERLINK = {
+    "flwr.superlink.cli.flower_superlink:_parse_superlink_lifespan_config": "",
+    "flwr.superlink.cli.flower_superlink:SuperLinkLifespan": "",
+    "flwr.superlink.main:create_app": "",
+    "flwr.superlink.routers.fleet.node_auth:authenticate_node": "request",
+    "flwr.supercore.constant:TASK_TOKEN_HEADER": "",
+    "flwr.supercore.dependencies.task:authenticate_task": "request token state",
+    "flwr.supercore.error.http:http_error_translator": "request call_next",
+    "flwr.supercore.inflatable.inflatable_object:iterate_object_tree": "tree",
+    "flwr.supercore.protobuf.translation:PROTOBUF_REQUEST_TYPES": "",
+    f"{_STATE}InMemoryLinkState.__init__": "self federation_manager object_store",
+    f"{_FLEET}activate_node": "request state",
+    f"{_FLEET}send_node_heartbeat": "request state",
+    f"{_FLEET}pull_messages": "request state store",
+    f"{_FLEET}pull_object": "request state",
+    f"{_FLEET}confirm_message_received": "request state store",
+    f"{_FLEET}push_messages": "request state",
+    f"{_FLEET}push_object": "request state",
+    f"{_APP}get_nodes": "request state task",
+    f"{_APP}push_messages": "request state task",
+    f"{_APP}push_object": "request state task",
+    f"{_APP}pull_messages": "request state task",
+    f"{_APP}pull_object": "request state task",
+    f"{_APP}confirm_message_received": "request state task",
+}
 # The names that a function's own code must go on using.
 MENTIONS = {
     f"{_RUNTIME}start_vce": ("run_api", "backend_config"),
     f"{_RUNTIME}worker": ("get", "put", "process_message"),
+    f"{_NODE}_init_connection": ("http_request_response",),
+    f"{_NODE}_pull_and_store_message": ("get_run", "create_task", "store_message"),
+    f"{_NODE}_push_messages": ("get_messages_legacy", "get_message_processing_duration"),
+    f"{_CONNECTION}http_request_response": ("make_simple_http_retry_invoker", "invoke"),
+    f"{_STATE}InMemoryLinkState.__init__": (
+        "nodes",
+        "message_ins_store",
+        "message_ins_id_to_message_res_id",
+    ),
 }
 _IMPORTING = threading.Lock()  # both apps check, and two threads can't import Ray at once
 
@@ -49,8 +100,9 @@ def simulating() -> bool:
     return "flwr.simulation" in sys.modules
 
 
-def check_private_names() -> None:
-    names = USED_ALWAYS | (REPLACED | USED_IN_SIMULATION if simulating() else {})
+def check_private_names(names: dict[str, str] | None = None) -> None:
+    """Those given, or else those of the two apps."""
+    names = names or USED_ALWAYS | (REPLACED | USED_IN_SIMULATION if simulating() else {})
     for name, parameters in names.items():
         with _IMPORTING:
             change = _change(name, parameters.split())

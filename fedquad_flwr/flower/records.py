@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
+from fedquad_flwr import __version__
 from fedquad_flwr.config.schema import Config, from_dict
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.queries.messages import Reply, Task
@@ -30,7 +31,8 @@ def decode_arrays(record: ArrayRecord) -> Tensors:
 
 def encode_config(cfg: Config, timeout: float | None) -> ConfigRecord:
     deadline = {"deadline": time.time() + timeout} if timeout else {}
-    return ConfigRecord(dict(_flattened({"settings": _settings(cfg)} | deadline)))
+    values = {"version": __version__, "settings": _settings(cfg)}
+    return ConfigRecord(dict(_flattened(values | deadline)))
 
 
 def encode_task(task: Task, cfg: Config, sent: Collection[str] = ()) -> RecordDict:

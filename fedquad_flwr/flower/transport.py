@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 NOTICE_SECONDS = 60.0  # between the lines that say which sites we wait for
-POLL_SECONDS = 0.2  # at a real SuperLink; a simulation says when a reply is there
+POLL_SECONDS = 0.2  # at a stock SuperLink. Ours, like a simulation, says when a reply is there
 SILENCES = 2  # time limits in a row that a site may miss before we stop waiting for it
 PING_SECONDS = 86_400.0
 # Flower discards a reply once its message has expired, even one that came in time and only waits
@@ -89,34 +89,46 @@ class Transport:
         began = noticed = time.monotonic()
         deadline = began + (timeout or math.inf)
         waiting, pending = iter(messages), dict[str, int]()  # by message, the node
-        late = False
-        while not late:  # one last look when the time is up: a slow upload may have held us
+        while True:  # one last look when the time is up: a slow upload may have held us
             late = time.monotonic() >= deadline
-            room = self.engine.capacity() - len(pending) if self.engine else None
-            for message in islice(waiting, 0 if late else room):
-                ids = filter(None, self.grid.push_messages([message]))
-                pending |= dict.fromkeys(ids, message.metadata.dst_node_id)
-                if self.engine:
-                    self.engine.dispatch(message.metadata.dst_node_id)
+            if not late:
+                pending |= self._push(waiting, len(pending))
             if not pending:
                 return
-            seen = self.engine.replies if self.engine else 0
+            seen, looked = self.engine.replies if self.engine else 0, time.monotonic()
             replies = list(self.grid.pull_messages(list(pending)))
             for reply in replies:
                 # An error reply may come from the SuperLink, so the sender says nothing.
                 if reply.metadata.reply_to_message_id in pending:
                     del pending[reply.metadata.reply_to_message_id]
                     yield reply
-            if replies or late:
+            if replies:
                 continue
+            if late:
+                return
             if self.engine:
                 self.engine.wait_for_reply(seen)
                 continue
-            time.sleep(POLL_SECONDS)
+            time.sleep(max(0, looked + POLL_SECONDS - time.monotonic()))
             if time.monotonic() > noticed + NOTICE_SECONDS:
                 noticed = time.monotonic()
                 names = sorted(self._names.get(node) or f"node {node}" for node in pending.values())
                 log.info("waiting for %s, for %.0f s so far", some(names), noticed - began)
+
+    def _push(self, waiting: Iterator[Message], in_flight: int) -> dict[str, int]:
+        """The node of each message that it pushed. Real sites' go together, as one model does."""
+        if not self.engine:
+            together = list(waiting)
+            ids = self.grid.push_messages(together) if together else []
+            return {
+                id_: m.metadata.dst_node_id for id_, m in zip(ids, together, strict=False) if id_
+            }
+        pushed: dict[str, int] = {}
+        for message in islice(waiting, self.engine.capacity() - in_flight):
+            ids = filter(None, self.grid.push_messages([message]))
+            pushed |= dict.fromkeys(ids, message.metadata.dst_node_id)
+            self.engine.dispatch(message.metadata.dst_node_id)
+        return pushed
 
     def exchange(
         self, tasks: Iterable[Task], timeout: float | None
@@ -140,21 +152,21 @@ class Transport:
             ids = [message.metadata.message_id for message, _ in self._open]
             message, task = self._open.pop(ids.index(reply.metadata.reply_to_message_id))
             if reply.has_error() and reply.error.code == ErrorCode.MESSAGE_UNAVAILABLE:
-                yield task, self._unanswered(message)  # its upload was never completed
+                yield task, self._unanswered(message, "it was restarted or cut off during the task")
                 continue
             del self._silences[message.metadata.dst_node_id]
             yield task, _failure(reply) if reply.has_error() else decode_reply(reply.content)
         while self._open:
             message, task = self._open.pop()
-            yield task, self._unanswered(message)
+            yield task, self._unanswered(message, "no answer in time")
 
-    def _unanswered(self, message: Message) -> Reply:
+    def _unanswered(self, message: Message, reason: str) -> Reply:
         node = message.metadata.dst_node_id
         self._silences[node] += 1
         if not self.engine and self._silences[node] >= SILENCES:
             ping = Message(RecordDict(), node, MessageType.QUERY, ttl=PING_SECONDS)
             self._pings |= dict.fromkeys(filter(None, self.grid.push_messages([ping])), node)
-        return Reply(error="no answer in time")
+        return Reply(error=reason)
 
     @cached_property
     def _simulated_nodes(self) -> list[int]:

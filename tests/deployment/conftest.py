@@ -15,7 +15,7 @@ def near(tmp_path, monkeypatch):
     for name in ("_task_id", "_run_id", "_node_id"):
         monkeypatch.setattr(TaskIdentity, name, 1)
     monkeypatch.setattr("fedquad_flwr.flower.client.log_through_flower", lambda: None)
-    monkeypatch.setattr("fedquad_flwr.flower.client.gc.freeze", lambda: None)
+    monkeypatch.setattr("fedquad_flwr.flower.executor.gc.freeze", lambda: None)
     monkeypatch.setattr("fedquad_flwr.flower.transport.POLL_SECONDS", 0.01)
     return NearSites(tmp_path)
 

@@ -70,11 +70,13 @@ class NearSites:
         return [node for node in self.nodes.values() if node.online]
 
     def push_messages(self, messages):
-        [message] = messages
+        return list(map(self._push, messages))
+
+    def _push(self, message):
         message.metadata.__dict__["_message_id"] = str(next(self._ids))
         [node] = (n for n in self.nodes.values() if n.node_id == message.metadata.dst_node_id)
         node.inbox.append(message)
-        return [message.metadata.message_id]
+        return message.metadata.message_id
 
     def pull_messages(self, ids):
         for node in self.nodes.values():

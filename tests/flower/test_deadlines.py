@@ -9,7 +9,7 @@ from flwr.server.superlink.linkstate.utils import verify_message_ids
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedquad_flwr.config.compose import compose
-from fedquad_flwr.flower import client, transport
+from fedquad_flwr.flower import client, executor, transport
 from fedquad_flwr.flower.records import encode_reply
 from fedquad_flwr.queries.messages import Reply, Task
 
@@ -29,10 +29,10 @@ class SlowGrid:
         self.now += seconds
 
     def push_messages(self, messages):
-        [message] = messages
-        id_ = message.metadata.__dict__["_message_id"] = str(message.metadata.dst_node_id)
-        self.sent[id_] = message
-        return [id_]
+        for message in messages:
+            id_ = message.metadata.__dict__["_message_id"] = str(message.metadata.dst_node_id)
+            self.sent[id_] = message
+        return [message.metadata.message_id for message in messages]
 
     def pull_messages(self, ids):
         alive, asked_at = set(ids), self.now
@@ -57,7 +57,7 @@ def ask(monkeypatch):
             monotonic=lambda: grid.now, time=lambda: grid.start + grid.now, sleep=grid.sleep
         )
         monkeypatch.setattr(transport, "time", clock)
-        monkeypatch.setattr(client, "time", clock, raising=False)
+        monkeypatch.setattr(executor, "time", clock)
         tasks = [Task("train", cfg, node=node) for node in sites]
         answers = transport.Transport(grid, None).exchange(tasks, timeout)
         return grid, {task.node: reply.error for task, reply in answers}

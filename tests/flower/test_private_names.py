@@ -12,9 +12,9 @@ from flwr.server.superlink.fleet.vce import vce_api
 
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.flower import private_names, server
-from fedquad_flwr.flower.private_names import REPLACED, USED_ALWAYS, USED_IN_SIMULATION
 
-NAMES = REPLACED | USED_IN_SIMULATION | USED_ALWAYS
+LISTS = [each for name, each in vars(private_names).items() if re.match("USED_|REPLACED", name)]
+NAMES = {name: parameters for each in LISTS for name, parameters in each.items()}
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
 PUBLIC |= {"flwr.serverapp.exception", "flwr.simulation"}
 
@@ -29,9 +29,10 @@ sys.exit(main(["train", "rounds=1"]))
 """
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if "__" not in name])
 def test_each_missing_name_is_named(name, monkeypatch):
-    private_names.check_private_names()
+    [names] = (each for each in LISTS if name in each)
+    private_names.check_private_names(names)
     module, _, path = name.partition(":")
     *owners, last = path.split(".")
     owner = resolve_name(f"{module}:{'.'.join(owners)}")
@@ -39,7 +40,7 @@ def test_each_missing_name_is_named(name, monkeypatch):
         if last in vars(each):
             monkeypatch.delattr(each, last)
     with pytest.raises(FedQuadError, match=f"{path} is missing in (flwr|ray) "):
-        private_names.check_private_names()
+        private_names.check_private_names({name: ""})
 
 
 @pytest.mark.parametrize(

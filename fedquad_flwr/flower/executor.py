@@ -1,0 +1,84 @@
+"""A real site's answer to a message, under a stock SuperNode and under `fedquad site` alike."""
+
+import gc
+import math
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, cast
+
+from flwr.app import Error, Message, RecordDict
+
+from fedquad_flwr import __version__
+from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, for_the_server
+
+if TYPE_CHECKING:
+    from fedquad_flwr.deployment.site import Site
+
+
+class Executor:
+    """Keeps one `Site`, with its images and model, for as long as the run and the settings last.
+
+    `read_settings` is called for each task, so that an operator's edit applies at once.
+    """
+
+    def __init__(self, read_settings: Callable[[], SiteSettings]) -> None:
+        self._read_settings = read_settings
+        self._site: Site | None = None
+        self._made_for: tuple[int, SiteSettings] | None = None
+
+    def answer(self, message: Message) -> Message:
+        if not message.content:  # the server only asks whether this node answers again
+            return Message(RecordDict(), reply_to=message)
+        try:
+            _check(message.content)
+            site = self._site_for(message.metadata.run_id, self._read_settings())
+            return Message(_handle(site, message.content), reply_to=message)
+        except Exception as error:  # Flower would send its text, paths and all
+            return Message(Error(0, for_the_server(error)), reply_to=message)
+
+    def _site_for(self, run: int, settings: SiteSettings) -> "Site":
+        if self._site and self._made_for != (run, settings):
+            self._site = None
+            gc.collect()  # a Site refers to itself, and two may not fit in memory
+        if not self._site:
+            self._site, self._made_for = site_class()(settings), (run, settings)
+        return self._site
+
+
+@cache
+def site_class() -> "type[Site]":
+    """Imports PyTorch, whose objects the collector would otherwise search again and again."""
+    gc.disable()
+    try:
+        from fedquad_flwr.deployment.site import Site
+    finally:
+        gc.freeze()
+        gc.enable()
+    return Site
+
+
+def _check(content: RecordDict) -> None:
+    """Releases that differ only in their last number exchange the same messages."""
+    config = content.config_records.get("config")
+    if not config or "task" not in content or not isinstance(theirs := config.get("version"), str):
+        raise Refusal(
+            f"it runs only its own FedQuad {__version__}, and this message is from another app "
+            "or from an older FedQuad"
+        )
+    if theirs.split(".")[:2] != __version__.split(".")[:2]:
+        raise Refusal(
+            f"it has FedQuad {__version__} and the server has {theirs[:20]}: install one release"
+        )
+    if cast(float, config.get("deadline", math.inf)) < time.time():
+        raise Refusal("its clock says that the task's time is up")  # nobody waits for the reply
+
+
+def _handle(site: "Site", content: RecordDict) -> RecordDict:
+    from fedquad_flwr.flower.records import decode_task, encode_reply
+
+    try:
+        task = decode_task(content)
+    except Exception as error:  # a server can send any bytes
+        raise Refusal(f"the task is not one that its FedQuad {__version__} can read") from error
+    return encode_reply(site.handle(task))
