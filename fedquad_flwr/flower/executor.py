@@ -1,6 +1,7 @@
 """A real site's answer to a message, under a stock SuperNode and under `fedquad site` alike."""
 
 import gc
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -11,9 +12,17 @@ from flwr.app import Error, Message, RecordDict
 
 from fedquad_flwr import __version__
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, for_the_server
+from fedquad_flwr.deployment.site_log import log_unread
 
 if TYPE_CHECKING:
     from fedquad_flwr.deployment.site import Site
+    from fedquad_flwr.queries.messages import Task
+
+log = logging.getLogger(__name__)
+
+# A run asks for its images or its model in a few ways while the sites agree on them. Each way
+# stays in memory, so after more than these the `Site` is replaced.
+MOST_WAYS = 4
 
 
 class Executor:
@@ -26,20 +35,32 @@ class Executor:
         self._read_settings = read_settings
         self._site: Site | None = None
         self._made_for: tuple[int, SiteSettings] | None = None
+        self._ways: set[str] = set()
 
     def answer(self, message: Message) -> Message:
         if not message.content:  # the server only asks whether this node answers again
             return Message(RecordDict(), reply_to=message)
         try:
-            _check(message.content)
-            site = self._site_for(message.metadata.run_id, self._read_settings())
-            return Message(_handle(site, message.content), reply_to=message)
+            return Message(self._handle(message), reply_to=message)
         except Exception as error:  # Flower would send its text, paths and all
             return Message(Error(0, for_the_server(error)), reply_to=message)
 
-    def _site_for(self, run: int, settings: SiteSettings) -> "Site":
-        if self._site and self._made_for != (run, settings):
-            self._site = None
+    def _handle(self, message: Message) -> RecordDict:
+        settings = self._read_settings()
+        try:
+            task = _task_in(message.content)
+        except Refusal as refusal:
+            log.warning("A message is refused: %s", refusal)
+            log_unread(settings.home, str(refusal))
+            raise
+        from fedquad_flwr.flower.records import encode_reply
+
+        return encode_reply(self._site_for(message.metadata.run_id, settings, task).handle(task))
+
+    def _site_for(self, run: int, settings: SiteSettings, task: "Task") -> "Site":
+        self._ways.add(way := repr((task.spec, task.cfg.data)))
+        if self._site and (self._made_for != (run, settings) or len(self._ways) > MOST_WAYS):
+            self._site, self._ways = None, {way}
             gc.collect()  # a Site refers to itself, and two may not fit in memory
         if not self._site:
             self._site, self._made_for = site_class()(settings), (run, settings)
@@ -58,7 +79,7 @@ def site_class() -> "type[Site]":
     return Site
 
 
-def _check(content: RecordDict) -> None:
+def _task_in(content: RecordDict) -> "Task":
     """Releases that differ only in their last number exchange the same messages."""
     config = content.config_records.get("config")
     if not config or "task" not in content or not isinstance(theirs := config.get("version"), str):
@@ -70,15 +91,17 @@ def _check(content: RecordDict) -> None:
         raise Refusal(
             f"it has FedQuad {__version__} and the server has {theirs[:20]}: install one release"
         )
-    if cast(float, config.get("deadline", math.inf)) < time.time():
-        raise Refusal("its clock says that the task's time is up")  # nobody waits for the reply
-
-
-def _handle(site: "Site", content: RecordDict) -> RecordDict:
-    from fedquad_flwr.flower.records import decode_task, encode_reply
+    if _overdue(content):
+        raise Refusal("its clock says that the task's time is up")
+    site_class()
+    from fedquad_flwr.flower.records import decode_task
 
     try:
-        task = decode_task(content)
+        return decode_task(content)
     except Exception as error:  # a server can send any bytes
         raise Refusal(f"the task is not one that its FedQuad {__version__} can read") from error
-    return encode_reply(site.handle(task))
+
+
+def _overdue(content: RecordDict) -> bool:
+    """A site that was held up skips the tasks that the server no longer waits for."""
+    return cast(float, content["config"].get("deadline", math.inf)) < time.time()

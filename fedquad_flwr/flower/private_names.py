@@ -78,6 +78,17 @@ USED_BY_THE_SUPERLINK = {
     f"{_APP}pull_object": "request state task",
     f"{_APP}confirm_message_received": "request state task",
 }
+USED_BY_THE_OPERATOR = {
+    "flwr.cli.build:build_fab_from_files": "files",
+    "flwr.cli.constant:DEFAULT_FLOWER_CONFIG_TOML": "",
+    "flwr.cli.constant:FLOWER_CONFIG_FILE": "",
+    "flwr.common.serde:user_config_from_proto": "",
+    "flwr.common.serde:user_config_to_proto": "",
+    "flwr.proto.control_pb2:StartRunRequest": "",
+    "flwr.proto.fab_pb2:Fab": "",
+    "flwr.supercore.control:ControlHttpClient": "",
+    "flwr.supercore.utils:get_flwr_home": "",
+}
 # The names that a function's own code must go on using.
 MENTIONS = {
     f"{_RUNTIME}start_vce": ("run_api", "backend_config"),

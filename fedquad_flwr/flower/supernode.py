@@ -193,6 +193,7 @@ def main() -> NoReturn:
     arguments, flower, code = parser.parse_args(), logging.getLogger("flwr"), 1
     keep_to_quota()
     flower.setLevel(logging.WARNING)  # it has six lines for each message, with the server's text
+    flower.handlers = [logging.StreamHandler()]  # its own writes colour codes into a journal
     log_to(*flower.handlers)
     threading.excepthook = _end_with_thread
     try:

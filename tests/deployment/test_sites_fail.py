@@ -92,7 +92,7 @@ def test_late_sites_bring_no_class_and_take_no_name(near, root, caplog):
 
 def test_rounds_stop_waiting_for_a_site_that_hangs(near, root, monkeypatch):
     # These sites take turns, so on a slow machine the last would find its time up.
-    monkeypatch.setattr("fedquad_flwr.flower.client._overdue", lambda message: False)
+    monkeypatch.setattr("fedquad_flwr.flower.executor._overdue", lambda message: False)
     west = near.connect_all(root).nodes["west"]
     near.before_round = {2: switch(west, hangs=True), 5: switch(west, hangs=False)}
     near.run(QUICK + "rounds=6 eval.every=0 faults.round_timeout=0.5")

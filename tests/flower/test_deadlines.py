@@ -71,11 +71,12 @@ def test_replies_that_came_in_time_count_behind_a_slow_upload(ask, upload):
     assert errors == {11: None, 12: None, 13: None, 14: "no answer in time"}
 
 
-def test_a_site_that_wakes_late_skips_the_task(ask):
+def test_a_site_that_wakes_late_skips_the_task(ask, tmp_path):
     grid, errors = ask({11: (10**8, 0)})
     assert errors == {11: "no answer in time"} and grid.now < TIMEOUT + 1
     grid.sleep(1)
-    answer = client.serve(grid.sent["11"], SimpleNamespace(node_config={}))
+    config = {"data-path": "images", "output": str(tmp_path)}
+    answer = client.serve(grid.sent["11"], SimpleNamespace(node_config=config))
     assert "time is up" in answer.error.reason
 
 
