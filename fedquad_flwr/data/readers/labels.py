@@ -23,7 +23,8 @@ def is_missing(cell: str) -> bool:
     return NO_VALUE.fullmatch(cell) is not None
 
 
-def check_labels(labels: Iterable[str]) -> None:
+def check_labels(labels: Iterable[str], asked: str = "auto") -> None:
+    """For cells that are one class each. `asked` is `data.labels`."""
     names = set(labels)
     check_not_splits("label", names)
     known = {tuple(SEPARATOR.split(name)): name for name in sorted(names)}
@@ -34,10 +35,13 @@ def check_labels(labels: Iterable[str]) -> None:
                 " rename it if it is a class"
             )
         listed = {part.strip() for part in re.split("[|;]", name)}
-        if LIST.fullmatch(name) or (len(listed) > 1 and listed & names) or _joins(parts, known):
+        doubted = LIST.fullmatch(name) or (len(listed) > 1 and listed & names)
+        if asked == "auto" and (doubted or _joins(parts, known)):
+            why = "looks like a list" if LIST.fullmatch(name) else "holds another image's label"
+            how = "several" if re.search(r"[|;,]|^[01]( [01])+$", name) else "words"
             raise FedQuadError(
-                f"{name!r} is several labels, and multi-label data is not supported. If it is one"
-                " class, join its words with _"
+                f"is {name!r} one class or several labels? It {why}. Set data.labels=one or"
+                f" data.labels={how}"
             )
 
 

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+
+from fedquad_flwr.data.dataset import encoded
+from fedquad_flwr.data.readers.several_labels import SeveralLabels
 
 
 class Packed(NamedTuple):
@@ -31,3 +35,9 @@ class Listing:
     samples: list[Picture] | None = None
     untested: set[str] = field(default_factory=set)  # sites that ask for no test images
     notes: list[str] = field(default_factory=list)  # for the user: how the source was understood
+    several: SeveralLabels | None = None  # how to read `labels`, unless each is one class
+
+    def numbered(self, chosen: Iterable[bool] | None = None) -> tuple[tuple[str, ...], np.ndarray]:
+        """The classes of the chosen rows, and their labels as `Images.labels` holds them."""
+        cells = self.labels if chosen is None else list(compress(self.labels, chosen))
+        return self.several.matrix(cells) if self.several else encoded(cells)

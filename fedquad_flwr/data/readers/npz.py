@@ -12,19 +12,23 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from fedquad_flwr.config.limits import MAX_CHANNELS, MAX_IMAGES, MAX_PIXELS, MIN_SIZE, check_count
+from fedquad_flwr.config.limits import MAX_CHANNELS, MAX_IMAGES, MAX_LABEL_CELLS, MAX_PIXELS, MIN_SIZE, check_count
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.readers.labels import check_labels
 from fedquad_flwr.data.readers.listing import Listing, Packed
+from fedquad_flwr.data.readers.several_labels import from_matrix, several_labels
 from fedquad_flwr.data.readers.split_names import split_of
 from fedquad_flwr.errors import FedQuadError
 
 
-def list_npz(path: Path, channels: int | None, rules: int = 2) -> Listing:
-    """`channels` is data.channels: it tells an image with many channels from a volume."""
+def list_npz(path: Path, channels: int | None, rules: int = 2, asked: str = "auto") -> Listing:
+    """`channels` is data.channels: it tells an image with many channels from a volume.
+
+    `asked` is data.labels.
+    """
     present: list[str] = []
     listing = Listing(lambda: chain(*(_images(path, key) for key in present)), [], [])
-    samples = []
+    samples, labels = [], []
     with _opened(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
         for split, prefix in _splits(keys, rules):
@@ -38,13 +42,16 @@ def list_npz(path: Path, channels: int | None, rules: int = 2) -> Listing:
             samples.append(_sample(f"{prefix}_images", shape, channels))
             check_count(shape[0], MAX_IMAGES, "images")
             with archive.open(f"{prefix}_labels.npy") as file:
-                listing.labels += _labels(f"{prefix}_labels", file, shape[0])
+                labels.append(_labels(f"{prefix}_labels", file, shape[0]))
             listing.splits += [split] * shape[0]
             present.append(f"{prefix}_images")
         if not present:
             raise ValueError(f"it needs train_images and train_labels, and holds {some(keys)}")
+        columns = _label(listing, labels, asked)
         if rules > 1:
-            check_labels(listing.labels)
+            listing.several = several_labels(listing.labels, asked, columns)
+            if not listing.several:
+                check_labels(listing.labels, asked)
     listing.samples = list(samples)
     return listing
 
@@ -131,18 +138,34 @@ def _sample(key: str, shape: tuple[int, ...], channels: int | None) -> np.ndarra
     return sample
 
 
-def _labels(key: str, file: IO[bytes], count: int) -> list[str]:
-    shape, _, dtype = _header(file)
-    if shape[:1] != (count,):
+def _labels(key: str, file: IO[bytes], count: int) -> np.ndarray:
+    """A row for each image: its class, or a 0 or 1 for each label."""
+    shape, fortran, dtype = _header(file)
+    if shape[:1] != (count,) or 0 in shape or sum(length > 1 for length in shape[1:]) > 1:
         raise ValueError(f"{key} has the shape {shape}, for {count:,} images")
-    if math.prod(shape) != count:
-        raise ValueError(
-            f"{key} has the shape {shape}, and multi-label data is not supported. If the labels"
-            " are one-hot, save their argmax"
-        )
-    labels = np.frombuffer(file.read(), dtype, count)
+    check_count(math.prod(shape), MAX_LABEL_CELLS, "images times labels")
+    labels = np.frombuffer(file.read(), dtype, math.prod(shape))
+    labels = labels.reshape(count, -1, order="F" if fortran else "C")
+    if labels.shape[1] > 1:
+        if dtype.kind not in "biuf" or not np.isin(labels, (1, 0, -1)).all():
+            raise ValueError(f"{key} has a column for each label, so it must hold only 1, 0 and -1")
+        return labels.astype(np.int8)
     if dtype.kind == "f":
         if not (np.isfinite(labels) & (labels == np.rint(labels))).all():
             raise ValueError(f"{key} holds fractions or NaN, which are not classes")
-        labels = labels.astype(np.int64)
-    return [each.decode() if dtype.kind == "S" else str(each) for each in labels.tolist()]
+        return labels.astype(np.int64)
+    return labels
+
+
+def _label(listing: Listing, splits: list[np.ndarray], asked: str) -> list[str]:
+    """Give the listing its splits' labels. Returns the columns' names, if they are a matrix."""
+    if len(widths := {each.shape[1] for each in splits}) > 1:
+        raise ValueError(f"its splits' labels have {sorted(widths)} columns, and must agree")
+    if widths == {1}:
+        values = (value for each in splits for value in each[:, 0].tolist())
+        listing.labels = [v.decode() if isinstance(v, bytes) else str(v) for v in values]
+        return []
+    names = [str(column) for column in range(widths.pop())]
+    found = from_matrix(names, np.concatenate(splits), asked, "image {}".format)
+    listing.labels, listing.notes = found.cells, found.notes
+    return names

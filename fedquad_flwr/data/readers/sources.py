@@ -20,6 +20,7 @@ from fedquad_flwr.data.readers.manifests.columns import ManifestSettings
 from fedquad_flwr.data.readers.manifests.in_folder import list_folder
 from fedquad_flwr.data.readers.manifests.manifest import list_manifest
 from fedquad_flwr.data.readers.npz import list_npz
+from fedquad_flwr.data.readers.several_labels import several_labels
 from fedquad_flwr.data.readers.walk import SUFFIXES
 from fedquad_flwr.errors import FedQuadError
 
@@ -53,10 +54,12 @@ def find_source(cfg: DataConfig) -> Source:
     return _files_source(Path(str(cfg.path)), cfg.channels, ManifestSettings.of(cfg))
 
 
-def own_source(path: Path, channels: int | None, columns: ColumnsConfig | None = None) -> Source:
+def own_source(
+    path: Path, channels: int | None, columns: ColumnsConfig | None = None, labels: str = "auto"
+) -> Source:
     """Labelled images to score a model on. `columns` are its run's, which a manifest may lack."""
     named = replace(columns or ColumnsConfig(), group="none")
-    return _files_source(path, channels, ManifestSettings(named, strict=False))
+    return _files_source(path, channels, ManifestSettings(named, strict=False, labels=labels))
 
 
 def _files_source(path: Path, channels: int | None, settings: ManifestSettings) -> Source:
@@ -65,11 +68,15 @@ def _files_source(path: Path, channels: int | None, settings: ManifestSettings) 
     if tiny_imagenet.is_original(path):
         return _listed(tiny_imagenet.list_unpacked(path))
     if path.is_dir():
-        return _listed(list_folder(str(path), settings))
+        listing = list_folder(str(path), settings)
+        if not listing.several and settings.labels in ("several", "words"):  # class folders
+            listing.several = several_labels(listing.labels, settings.labels)
+        return _listed(listing)
     if path.suffix.lower() == ".npz":
         if settings.need_manifest():
             raise FedQuadError(f"data.columns and data.images are for manifests, not {path}")
-        return Source(_stamp([str(path)]), partial(list_npz, path, channels, settings.rules))
+        read = partial(list_npz, path, channels, settings.rules, settings.labels)
+        return Source(_stamp([str(path)]), read)
     if path.name.lower().endswith(SUFFIXES) or not path.is_file():
         raise FedQuadError(f"{path} is not {KINDS}")
     return _listed(list_manifest(path, settings))

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
 from fedquad_flwr.data.dataset import canonical, some
 from fedquad_flwr.data.readers.labels import is_missing
 from fedquad_flwr.data.readers.manifests.header import Table, key
 from fedquad_flwr.data.readers.manifests.locate import Finder, has_suffix, sample
 from fedquad_flwr.data.readers.manifests.sheets import NoManifest
+from fedquad_flwr.data.readers.several_labels import from_matrix
 from fedquad_flwr.data.readers.split_names import UNLABELLED, split_of, splits_of, words
 from fedquad_flwr.errors import FedQuadError
 
@@ -30,6 +33,10 @@ LIKELY["path"] |= {"idcode", "fname", "filenames", "paths", "images"}
 LIKELY["split"] |= {"dataset", "phase", "usage", "use"}
 FLAGS = {"0": False, "0.0": False, "false": False, "no": False, "": False}
 FLAGS |= {"1": True, "1.0": True, "true": True, "yes": True}
+MARKS = {cell: int(flag) for cell, flag in FLAGS.items()} | {"-1": -1, "-1.0": -1}
+MARKS |= {cell.replace(".", ","): mark for cell, mark in MARKS.items()}
+FINDINGS = {"findinglabels", "findinglabel", "findings", "finding", "tags"}  # the last resort
+NO_LABELS = {"sex", "gender", "fold", "kfold", *USUAL["site"], *USUAL["split"], *USUAL["group"]}
 MOST_SPLITS = 1000  # distinct cells, as in train_0, train_1...
 
 
@@ -41,11 +48,12 @@ class ManifestSettings:
     images: str | None = None
     rules: int = 2
     strict: bool = True  # a named column that a table lacks is a mistake
+    labels: str = "auto"  # data.labels
 
     @classmethod
     def of(cls, cfg: DataConfig) -> "ManifestSettings":
         images = cfg.images and str(Path(cfg.images).expanduser().resolve())
-        return cls(cfg.columns, images, cfg.rules)
+        return cls(cfg.columns, images, cfg.rules, labels=cfg.labels)
 
     def need_manifest(self) -> bool:
         """Whether a setting is given that only a manifest can use."""
@@ -64,6 +72,7 @@ class Columns:
     def __init__(self, table: Table, settings: ManifestSettings) -> None:
         self.table, self.settings = table, settings
         self.notes: list[str] = []
+        self.label_columns: list[str] = []  # the headings, if each label has a column of 0 and 1
         self.named = {role: self._named(role) for role in USUAL}  # [] says that there is none
         taken = {i for places in self.named.values() for i in places or ()}
         self.free = [i for i in range(len(table.header)) if i not in taken]
@@ -74,14 +83,22 @@ class Columns:
         header, name = self.table.header, canonical(str(name))
         if name.lower() == "none":
             return []
-        found = [i for i, cell in enumerate(header) if canonical(cell) == name]
-        found = found or [i for i, cell in enumerate(header) if key(canonical(cell)) == key(name)]
+        found = self._called(name)
+        if role == "label" and not found:  # a column for each label, as in Edema|Mass
+            each = [self._called(part.strip()) for part in name.split("|")]
+            if all(len(places) == 1 for places in each):
+                return sorted({place for (place,) in each})
         if len(found) != 1 and self.settings.strict:
             message = f"data.columns.{role}={name!r} must be one of the columns {some(header, 30)}"
             if role in ("path", "label"):  # a table of test images may have no labels
                 raise NoManifest(message, lists_images=True)
             raise FedQuadError(message)
         return found if len(found) == 1 else None
+
+    def _called(self, name: str) -> list[int]:
+        header = list(map(canonical, self.table.header))
+        found = [i for i, cell in enumerate(header) if cell == name]
+        return found or [i for i, cell in enumerate(header) if key(cell) == key(name)]
 
     def headed(self, keys: set[str]) -> list[int]:
         return [i for i in self.free if key(self.table.header[i]) in keys]
@@ -132,11 +149,14 @@ class Columns:
 
     def labels(self) -> list[str]:
         found = self.usual("label")
+        if len(self.named["label"] or ()) > 1:
+            return self._from_columns(found)
         if not found and self.named["label"] is None:
             flags = [i for i in self.free if self._flags(i) and self.table.header[i]]
             found = [i for i in self.headed(LIKELY["label"]) if not self._one_hot(flags, i)]
-            if not found and len(flags) > 1 and (self.table.headed or len(flags) > 2):
-                return self._from_one_hot(flags)
+            if not found and len(places := self._label_columns(flags)) > 1 + (not self.table.headed):
+                return self._from_columns(places)
+            found = found or self.headed(FINDINGS)
             if not self.table.headed:
                 found = [i for i in self.free if not self._speaks_of_splits(i)] or self.free
         if (cells := self.take("label", found)) is None:
@@ -158,21 +178,38 @@ class Columns:
         several = among in places and len(places) > 1
         return several and all(len(row) == 1 for row in self._set_in(places))
 
-    def _from_one_hot(self, places: list[int]) -> list[str]:
-        header = self.table.header
-        if not self._one_hot(places, places[0]):  # a flag like is_train may be among them
-            places = [i for i in places if not _flagged_split(header[i])] or places
-        rows = self._set_in(places)
-        for line, row in zip(self.table.lines, rows, strict=True):
-            if len(row) != 1:
+    def _label_columns(self, flags: list[int]) -> list[int]:
+        """Those of `flags` that are one-hot, or else all columns of 0, 1, -1 and blanks."""
+        header, columns = self.table.header, self.table.columns
+        others = [i for i in flags if not _flagged_split(header[i])]  # is_train may be among them
+        for places in (flags, others):
+            if places and self._one_hot(places, places[0]):
+                return places
+        return [
+            i
+            for i in self.free
+            if header[i] and not _flagged_split(header[i]) and key(header[i]) not in NO_LABELS
+            if any(columns[i]) and all(cell.lower() in MARKS for cell in set(columns[i]))
+        ]
+
+    def _from_columns(self, places: list[int]) -> list[str]:
+        table, matrix = self.table, np.empty((len(self.table.lines), len(places)), np.int8)
+        for place, i in enumerate(places):
+            marks = {cell: MARKS.get(cell.lower()) for cell in set(table.columns[i])}
+            if odd := [cell for cell, mark in marks.items() if mark is None]:
+                line = table.lines[table.columns[i].index(min(odd))]
                 raise FedQuadError(
-                    f"line {line} has a 1 under {some([header[i] for i in row]) or 'no class'}."
-                    " One-hot columns need exactly one, as multi-label data is not supported. To"
-                    " learn a single column, name it with data.columns.label"
+                    f"line {line} has {min(odd)!r} under {table.header[i]!r}, not 1, 0 or -1"
                 )
+            matrix[:, place] = [marks[cell] for cell in table.columns[i]]
+        names = self.label_columns = [table.header[i] for i in places]
+        found = from_matrix(names, matrix, self.settings.labels, lambda i: f"line {table.lines[i]}")
         self.free = [i for i in self.free if i not in places]
-        self.notes.append(f"Read as one-hot labels: {some([header[i] for i in places])}")
-        return [header[i] for (i,) in rows]
+        kind = "labels, of which an image may have several" if found.several else "one-hot labels"
+        self.notes += [f"Read as {kind}: {some(names)}", *found.notes]
+        if found.several and any("" in table.columns[i] for i in places):
+            self.notes.append("A blank under a label is read as absent")
+        return found.cells
 
     def splits(self) -> list[str] | None:
         """Each row's split. A column of train and test is the split, whatever its heading."""

@@ -12,6 +12,7 @@ from fedquad_flwr.data.readers.manifests.header import read_table
 from fedquad_flwr.data.readers.manifests.locate import Finder
 from fedquad_flwr.data.readers.manifests.rows import Part, Rows, read_paths, read_rows
 from fedquad_flwr.data.readers.manifests.sheets import NoManifest, Sheet, read_sheets
+from fedquad_flwr.data.readers.several_labels import SeveralLabels, separator_note, several_labels
 from fedquad_flwr.data.readers.split_names import UNLABELLED, split_in, split_of
 from fedquad_flwr.errors import FedQuadError
 
@@ -78,9 +79,10 @@ def join(parts: list[Part]) -> Listing:
         parts = [part for part in parts if part.name not in others]
     cells: dict[str, list[str]] = {}
     seen: dict[str, tuple[str, int]] = {}
+    settings, several = parts[0].columns.settings, _several_labels(parts)
     for part in parts:
         with _blamed(part.name):
-            rows = read_rows(part, alone=len(parts) == 1)
+            rows = read_rows(part, len(parts) == 1, several)
             _check_once(rows, part.name, seen)
             found = rows.cells
             if cells and (odd := cells.keys() ^ found.keys()):
@@ -92,14 +94,29 @@ def join(parts: list[Part]) -> Listing:
         for role, values in found.items():
             cells.setdefault(role, []).extend(values)
         notes += [note for note in part.columns.notes if note not in notes]
-    if parts[0].columns.settings.rules > 1:
+    if settings.rules > 1:
         with _blamed(parts[0].name):
-            for role in sorted(cells.keys() & {"label", "site", "group"}):
+            if not several:
+                check_spelling("label", cells["label"])
+                check_labels(cells["label"], settings.labels)
+                notes += separator_note(cells["label"]) if settings.labels == "auto" else []
+            for role in sorted(cells.keys() & {"site", "group"}):
                 check_spelling(role, cells[role])
-            check_labels(cells["label"])
             check_not_splits("site", cells.get("site", ()))
     paths, sites, groups = cells["path"], cells.get("site"), cells.get("group")
-    return Listing(lambda: paths, cells["label"], cells["split"], sites, groups, notes=notes)
+    labels, splits = cells["label"], cells["split"]
+    return Listing(lambda: paths, labels, splits, sites, groups, notes=notes, several=several)
+
+
+def _several_labels(parts: list[Part]) -> SeveralLabels | None:
+    """Decided for all the tables at once, since a small one may show no image with two labels."""
+    settings = parts[0].columns.settings
+    if settings.rules == 1:
+        return None
+    cells = (cell for part in parts for cell in part.labels)
+    columns = (name for part in parts for name in part.columns.label_columns)
+    with _blamed(parts[0].name):
+        return several_labels(cells, settings.labels, columns)
 
 
 def _check_once(rows: Rows, name: str, seen: dict[str, tuple[str, int]]) -> None:
@@ -110,8 +127,8 @@ def _check_once(rows: Rows, name: str, seen: dict[str, tuple[str, int]]) -> None
             raise FedQuadError(f"line {line} lists {file!r}, and so does line {first} of {table}")
         if first != line:
             raise FedQuadError(
-                f"lines {first} and {line} both list {file!r}: give each image one row, as"
-                " multi-label data is not supported"
+                f"lines {first} and {line} both list {file!r}: give each image one row, with"
+                " several labels written as a|b"
             )
 
 

@@ -11,6 +11,7 @@ from fedquad_flwr.data.readers.labels import is_missing
 from fedquad_flwr.data.readers.manifests.columns import Columns
 from fedquad_flwr.data.readers.manifests.groups import find_groups
 from fedquad_flwr.data.readers.manifests.locate import Finder
+from fedquad_flwr.data.readers.several_labels import SeveralLabels
 from fedquad_flwr.data.readers.split_names import UNLABELLED, split_of
 from fedquad_flwr.errors import FedQuadError
 
@@ -45,7 +46,7 @@ def read_paths(part: Part) -> list[str]:
     return part.finder.locate(cells, lambda _: [part.split or ""])[0]
 
 
-def read_rows(part: Part, alone: bool) -> Rows:
+def read_rows(part: Part, alone: bool, several: SeveralLabels | None) -> Rows:
     """A table that isn't `alone` holds the split that it is named for."""
     columns, rules = part.columns, part.columns.settings.rules
     sites, given = columns.take("site", columns.usual("site")), columns.splits()
@@ -60,7 +61,8 @@ def read_rows(part: Part, alone: bool) -> Rows:
     found |= {role: cells for role, cells in (("site", sites), ("group", groups)) if cells}
     rows = Rows(found, columns.table.lines)
     found, lines = _labelled(rows, part) if rules > 1 else rows
-    cells = {role: _cleaned(role, values, lines, rules) for role, values in found.items()}
+    cells = {"label": _marked(found.pop("label"), lines, several)} if several else {}
+    cells |= {role: _cleaned(role, values, lines, rules) for role, values in found.items()}
     if rules == 1:
         return Rows(cells | {"path": list(map(part.finder.direct, cells["path"]))}, lines)
 
@@ -110,6 +112,15 @@ def _splits_by_folder(rows: Rows, part: Part) -> list[str]:
         )
     part.columns.notes.append("The split is read from the images' folders")
     return [str(meanings[place]) for place in places]
+
+
+def _marked(cells: list[str], lines: list[int], several: SeveralLabels) -> list[str]:
+    """The label cells as they are, if each says which labels its image has."""
+    for cell, line in zip(cells, lines, strict=True):
+        if cell not in several.marks:
+            said = f" (it says {cell!r})" if cell else ", or set data.labels=several for all blanks"
+            raise FedQuadError(f"line {line} has no label: write No Finding if it has none{said}")
+    return cells
 
 
 def _cleaned(role: str, cells: list[str], lines: list[int], rules: int = 2) -> list[str]:
