@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquad_flwr.data.dataset import encoded
-from fedquad_flwr.data.readers.several_labels import SeveralLabels
+from fedquad_flwr.data.readers.several_labels import LabelLists
 
 
 class Packed(NamedTuple):
@@ -35,7 +35,7 @@ class Listing:
     samples: list[Picture] | None = None
     untested: set[str] = field(default_factory=set)  # sites that ask for no test images
     notes: list[str] = field(default_factory=list)  # for the user: how the source was understood
-    several: SeveralLabels | None = None  # how to read `labels`, unless each is one class
+    several: LabelLists | None = None  # how to read `labels`, unless each is one class
 
     def numbered(self, chosen: Iterable[bool] | None = None) -> tuple[tuple[str, ...], np.ndarray]:
         """The classes of the chosen rows, and their labels as `Images.labels` holds them."""

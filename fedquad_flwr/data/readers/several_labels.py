@@ -28,7 +28,7 @@ SLIPS = 0.05  # a matrix with fewer rows that aren't one-hot may be a one-hot on
 
 
 @dataclass(frozen=True)
-class SeveralLabels:
+class LabelLists:
     """What the label cells of a listing mean."""
 
     marks: dict[str, dict[str, int]]  # for each cell, its labels that are PRESENT or UNKNOWN
@@ -91,7 +91,7 @@ def from_matrix(
 
 def several_labels(
     cells: Iterable[str], asked: str, columns: Iterable[str] = ()
-) -> SeveralLabels | None:
+) -> LabelLists | None:
     """None if each cell is one class. `columns` are the names that `from_matrix` was given.
 
     A cell that says that there is no value gets no marks. Only if asked for is a blank no label.
@@ -106,7 +106,7 @@ def several_labels(
         known |= distinct & {""} if asked != "auto" else set()
         separator = next((each for each in SEPARATORS if any(each in c for c in known)), _BETWEEN)
         parts = {cell: _parts(cell, separator, asked) for cell in known}
-        if asked == "one" or (asked == "auto" and not _plainly_several(parts)):
+        if asked == "one" or (asked == "auto" and not _plainly_several(parts, separator)):
             return None
     marks = {
         cell: {
@@ -116,7 +116,7 @@ def several_labels(
         }
         for cell, listed in parts.items()
     }
-    found = SeveralLabels(marks, tuple(filter(None, map(_name, columns))))
+    found = LabelLists(marks, tuple(filter(None, map(_name, columns))))
     _check_names({*found.columns, *(name for each in marks.values() for name in each)})
     return found
 
@@ -139,13 +139,14 @@ def _parts(cell: str, separator: str, asked: str) -> list[str]:
     return [part.strip() for part in found if part.strip()]
 
 
-def _plainly_several(parts: dict[str, list[str]]) -> bool:
+def _plainly_several(parts: dict[str, list[str]], separator: str) -> bool:
     """Whether some cell is a list of names, or joins labels that other cells give alone."""
     alone = {listed[0] for listed in parts.values() if len(listed) == 1}
-    needed = 1 if [] in parts.values() else 2  # `No Finding` speaks for several, too
+    enough = 1 if [] in parts.values() else 2  # `No Finding` speaks for several labels, too
     return any(
         (LISTED.fullmatch(cell) and cell[1] in "'\"")
-        or len(alone.intersection(listed)) >= (2 if "," in cell else needed)
+        # A class's name often holds a comma, so there every part must be a label.
+        or len(alone.intersection(listed)) >= (len(listed) if separator == "," else enough)
         for cell, listed in parts.items()
         if len(listed) > 1 and not BITS.fullmatch(cell)
     )

@@ -53,7 +53,7 @@ class ManifestSettings:
     @classmethod
     def of(cls, cfg: DataConfig) -> "ManifestSettings":
         images = cfg.images and str(Path(cfg.images).expanduser().resolve())
-        return cls(cfg.columns, images, cfg.rules, labels=cfg.labels)
+        return cls(cfg.columns, images, cfg.rules, labels=cfg.labels if cfg.rules > 1 else "one")
 
     def need_manifest(self) -> bool:
         """Whether a setting is given that only a manifest can use."""
@@ -154,7 +154,9 @@ class Columns:
         if not found and self.named["label"] is None:
             flags = [i for i in self.free if self._flags(i) and self.table.header[i]]
             found = [i for i in self.headed(LIKELY["label"]) if not self._one_hot(flags, i)]
-            if not found and len(places := self._label_columns(flags)) > 1 + (not self.table.headed):
+            if not found and len(places := self._label_columns(flags)) > 1 + (
+                not self.table.headed
+            ):
                 return self._from_columns(places)
             found = found or self.headed(FINDINGS)
             if not self.table.headed:

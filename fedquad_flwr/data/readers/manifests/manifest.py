@@ -12,7 +12,7 @@ from fedquad_flwr.data.readers.manifests.header import read_table
 from fedquad_flwr.data.readers.manifests.locate import Finder
 from fedquad_flwr.data.readers.manifests.rows import Part, Rows, read_paths, read_rows
 from fedquad_flwr.data.readers.manifests.sheets import NoManifest, Sheet, read_sheets
-from fedquad_flwr.data.readers.several_labels import SeveralLabels, separator_note, several_labels
+from fedquad_flwr.data.readers.several_labels import LabelLists, separator_note, several_labels
 from fedquad_flwr.data.readers.split_names import UNLABELLED, split_in, split_of
 from fedquad_flwr.errors import FedQuadError
 
@@ -108,7 +108,7 @@ def join(parts: list[Part]) -> Listing:
     return Listing(lambda: paths, labels, splits, sites, groups, notes=notes, several=several)
 
 
-def _several_labels(parts: list[Part]) -> SeveralLabels | None:
+def _several_labels(parts: list[Part]) -> LabelLists | None:
     """Decided for all the tables at once, since a small one may show no image with two labels."""
     settings = parts[0].columns.settings
     if settings.rules == 1:

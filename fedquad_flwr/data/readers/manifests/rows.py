@@ -11,7 +11,7 @@ from fedquad_flwr.data.readers.labels import is_missing
 from fedquad_flwr.data.readers.manifests.columns import Columns
 from fedquad_flwr.data.readers.manifests.groups import find_groups
 from fedquad_flwr.data.readers.manifests.locate import Finder
-from fedquad_flwr.data.readers.several_labels import SeveralLabels
+from fedquad_flwr.data.readers.several_labels import LabelLists
 from fedquad_flwr.data.readers.split_names import UNLABELLED, split_of
 from fedquad_flwr.errors import FedQuadError
 
@@ -46,7 +46,7 @@ def read_paths(part: Part) -> list[str]:
     return part.finder.locate(cells, lambda _: [part.split or ""])[0]
 
 
-def read_rows(part: Part, alone: bool, several: SeveralLabels | None) -> Rows:
+def read_rows(part: Part, alone: bool, several: LabelLists | None) -> Rows:
     """A table that isn't `alone` holds the split that it is named for."""
     columns, rules = part.columns, part.columns.settings.rules
     sites, given = columns.take("site", columns.usual("site")), columns.splits()
@@ -114,7 +114,7 @@ def _splits_by_folder(rows: Rows, part: Part) -> list[str]:
     return [str(meanings[place]) for place in places]
 
 
-def _marked(cells: list[str], lines: list[int], several: SeveralLabels) -> list[str]:
+def _marked(cells: list[str], lines: list[int], several: LabelLists) -> list[str]:
     """The label cells as they are, if each says which labels its image has."""
     for cell, line in zip(cells, lines, strict=True):
         if cell not in several.marks:
