@@ -8,10 +8,11 @@ from fedquad_flwr.client.answers import Order, Work, feature_means_of, visit_of
 from fedquad_flwr.client.executors import Executor
 from fedquad_flwr.client.loop import train
 from fedquad_flwr.data.dataset import Images
-from fedquad_flwr.evaluation.classifiers import class_centres, classifier, top_class
+from fedquad_flwr.evaluation.classifiers import class_centres, classifier, predicted_labels
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.rebuilt import rebuilt
+from fedquad_flwr.objectives.targets import target_of
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.respond import Answer
 from fedquad_flwr.queries.statistics import solved_layers
@@ -28,7 +29,8 @@ def alone(order: Order, client: int, executor: Executor) -> Work:
     network, centres = executor.replica.network, None
     if (readout := task.cfg.model.readout) != "none":
         means = feature_means_of(order, visit.index, network)(Threshold(0))
-        network = rebuilt(network, solved_layers(moved(means, "cpu"), len(visit.index)), readout)
+        layers = solved_layers(moved(means, "cpu"), len(visit.index), network.spec)
+        network = rebuilt(network, layers, readout)
     elif not network.spec.head:
         centres = class_centres(visit.embeddings().cpu(), visit.labels.cpu(), visit.classes)
     right, own = rightly(network, centres, test), own_test_images(order, client)
@@ -65,5 +67,5 @@ def rightly(
         embeddings = embed(network, images.pixels, rows)
     finally:
         network.bf16 = bf16
-    classes = len(network.spec.classes)
-    return top_class(classifier(network, centres), embeddings, classes).cpu() == labels
+    predicted = predicted_labels(classifier(network, centres), embeddings, network.spec)
+    return target_of(labels).right(predicted.cpu(), labels)

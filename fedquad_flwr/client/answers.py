@@ -15,6 +15,7 @@ from fedquad_flwr.client.loop import train
 from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.client.visit import ClientVisit
 from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.data.labels import label_sets
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import geometry, subsample
 from fedquad_flwr.models.network import Network
@@ -135,5 +136,6 @@ def _poisoned(replica: Replica, received: Tensors) -> Tensors:
 def _geometry(replica: Replica, dataset: Dataset) -> torch.Tensor:
     index = subsample(len(dataset.test), GEOMETRY_IMAGES)
     embeddings = embed(replica.network, dataset.test.pixels, index)
-    found = geometry(embeddings, torch.tensor(dataset.test.labels[index], device=replica.device))
+    classes = torch.tensor(label_sets(dataset.test.labels[index]), device=replica.device)
+    found = geometry(embeddings, classes)
     return torch.tensor([value or 0.0 for value in astuple(found)])  # 0: fully collapsed

@@ -91,4 +91,6 @@ def _forward(visit: ClientVisit, batch: PlannedBatch, partners: int) -> Step:
         drawn, valid = upload(batch.partners), upload(batch.valid).bool()
         quadruplets = gather_quadruplets(z, labels, drawn, valid, visit.cfg.method["mining"])
     logits = torch.empty(0) if head is None else head(z)
-    return Step(pixels, upload(batch.positions[0]), labels, z, logits, quadruplets)  # type: ignore[arg-type]
+    positions = upload(batch.positions[0])
+    targets = labels if visit.label_matrix is None else visit.label_matrix[positions]
+    return Step(pixels, positions, labels, z, logits, quadruplets, targets)  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from torch import Tensor
 from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.augment import draw_moves
+from fedquad_flwr.data.labels import label_sets
 from fedquad_flwr.objectives.sampling import PartnerSampler, epoch_batches
 
 AHEAD = 4096  # images: enough that NumPy's cost for each call vanishes
@@ -56,7 +57,7 @@ class Plan:
         rng: Callable[[str], np.random.Generator],
     ) -> None:
         self.local, self.store, self.index, self.partners = cfg.local, store, index, partners
-        self.labels, self.rng = store.labels[index], rng
+        self.labels, self.rng = label_sets(store.labels[index]), rng
         self.passes = passes_per_step(cfg, partners)
         self.full_quadruplets = 0  # anchors so far that have all three partners
 

@@ -118,12 +118,17 @@ class DataConfig(Section):
     cache: Annotated[str | None, "the folder for decoded images; null: the user's cache"] = None
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     images: Annotated[str | None, "a manifest's images; null: at or under its own folder"] = None
+    labels: Annotated[
+        str, one_of("auto", "one", "several", "words"), "an image has; words: parted by spaces"
+    ] = "auto"
     range: Annotated[list[float] | None, RANGE, "the values that become black and white"] = None
     rules: Annotated[int, between(1, 2), "how files are read; a run of FedQuad 0.2 keeps 1"] = 2
 
     def conflicts(self) -> Iterator[str]:
         if self.rules == 1 and self.range:
             yield "data.range can't be set under data.rules=1, which scales by type"
+        if self.rules == 1 and self.labels in ("several", "words"):
+            yield f"data.labels={self.labels} can't be set under data.rules=1"
         if self.rules == 1 and self.unseen_classes:
             yield "data.unseen_classes can't be set under data.rules=1"
 

@@ -37,7 +37,9 @@ def build(
     A `published` data set keeps its official split, whatever copies it has.
     """
     check_count(len(listing.labels), MAX_IMAGES, "images")
-    check_count(len(set(listing.labels)), MAX_CLASSES, "classes")
+    check_count(len(listing.numbered()[0]), MAX_CLASSES, "classes")
+    if listing.several and cfg.unseen_classes:
+        raise FedQuadError("data.unseen_classes needs one label an image, and these have several")
     wanted, pixel_range = np.ones(len(listing.labels), bool), None
     unseen = unseen_rows(listing.labels, cfg.unseen_classes)
     if cfg.rules == 1:
@@ -145,9 +147,9 @@ def _save_columns(
     """Save the labels, sites and groups. Returns their running hash and dataset.json entries."""
     used = np.any(list(masks.values()), 0)
     names, columns = {}, {}
-    for column in ("labels", "sites"):
-        if values := getattr(listing, column):
-            names[column], columns[column] = encoded(list(compress(values, used)))
+    names["labels"], columns["labels"] = listing.numbered(used)
+    if listing.sites:
+        names["sites"], columns["sites"] = encoded(list(compress(listing.sites, used)))
     if groups is not None:
         columns["groups"] = np.unique(groups[used], return_inverse=True)[1]
     digest = hashlib.sha256()
@@ -157,7 +159,7 @@ def _save_columns(
             np.save(folder / f"{split}_{column}.npy", numbers[mask[used]])
             digest.update(numbers[mask[used]].tobytes())
     about = {"classes": names["labels"], "sites": names.get("sites", ()), "columns": list(columns)}
-    return digest, about
+    return digest, about | ({"unnamed": listing.several.unnamed} if listing.several else {})
 
 
 def _moments(pixels: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fedquad_flwr.data.dataset import Dataset, Images
+from fedquad_flwr.data.labels import ABSENT
 from fedquad_flwr.errors import FedQuadError
 
 DESCRIPTION = "dataset.json"
@@ -31,7 +32,8 @@ def open_dataset(folder: Path | str) -> Dataset:
         classes, sites = tuple(about["classes"]), tuple(about["sites"])
         range_, apart = (tuple(about.get(key, ())) for key in ("range", "unseen_classes"))
         unseen = _open_split(folder, "unseen", about["columns"]) if apart else None
-        return Dataset(folder, classes, sites, train, test, moments, val, range_, apart, unseen)
+        found = (folder, classes, sites, train, test, moments, val, range_, apart, unseen)
+        return Dataset(*found, unnamed=about.get("unnamed", ABSENT))
     except (OSError, ValueError, KeyError, EOFError) as error:
         raise FedQuadError(
             f"the decoded images in {folder} are missing or damaged on this machine. On a cluster,"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedquad_flwr.data.labels import ABSENT, renumbered
 from fedquad_flwr.errors import FedQuadError
 
 
@@ -16,7 +17,7 @@ class Images:
     """One split."""
 
     pixels: np.ndarray  # (N, height, width, channels) uint8, mapped from the cache
-    labels: np.ndarray  # (N,) int64, indices into Dataset.classes
+    labels: np.ndarray  # (N,) int64 indices into Dataset.classes, or several: see `data.labels`
     sites: np.ndarray | None = None  # (N,) int64, indices into Dataset.sites
     groups: np.ndarray | None = None  # (N,) int64, shared by copies too; never cut by a split
 
@@ -41,17 +42,22 @@ class Dataset:
     # The classes of `data.unseen_classes`, which are not among `classes`, and their test images.
     unseen_classes: tuple[str, ...] = ()
     unseen: Images | None = None  # its labels index classes + unseen_classes
+    unnamed: int = ABSENT  # with several labels, the value of any that isn't in `classes`
+
+    @property
+    def target(self) -> str:
+        """Whether an image has "one" label or "several"."""
+        return "one" if self.train.labels.ndim == 1 else "several"
 
     def relabelled(self, classes: Sequence[str]) -> "Dataset":
         """The same images, with labels that index `classes`. They are matched by name."""
         new = positions(self.classes, classes)
-        return replace(
-            self,
-            classes=tuple(classes),
-            train=replace(self.train, labels=new[self.train.labels]),
-            test=replace(self.test, labels=new[self.test.labels]),
-            val=self.val and replace(self.val, labels=new[self.val.labels]),
-        )
+
+        def moved(own: Images) -> Images:
+            return replace(own, labels=renumbered(own.labels, new, len(classes), self.unnamed))
+
+        train, test, val = moved(self.train), moved(self.test), self.val and moved(self.val)
+        return replace(self, classes=tuple(classes), train=train, test=test, val=val)
 
 
 def canonical(name: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedquad_flwr.data.dataset import Dataset, some, spread
+from fedquad_flwr.data.labels import PRESENT, class_counts
 
 
 def describe(dataset: Dataset, least: int) -> Iterator[str]:
@@ -23,13 +24,18 @@ def describe(dataset: Dataset, least: int) -> Iterator[str]:
         mean, std = (" ".join(f"{x:.1f}" for x in each) for each in spread(dataset.moments))
         yield f"Pixels:  mean {mean}, deviation {std} (0 to 255)"
     yield f"Cache:   {dataset.folder}"
-    yield from _table("class", dataset.classes, train.labels, test.labels)
+    if dataset.target == "several":
+        each = np.count_nonzero(train.labels == PRESENT, axis=1)
+        none, more = np.count_nonzero(each == 0), np.count_nonzero(each > 1)
+        yield f"Labels:  several an image; {none:,} training images have none, {more:,} two or more"
+    kind = "class" if dataset.target == "one" else "label"
+    yield from _table(kind, dataset.classes, train.labels, test.labels)
     if train.sites is not None and test.sites is not None:
         yield from _table("site", dataset.sites, train.sites, test.sites)
 
     for i, site in enumerate(dataset.sites or [""]):
         labels = train.labels[train.sites == i] if site else train.labels
-        counts = np.bincount(labels, minlength=len(dataset.classes))
+        counts = class_counts(labels, len(dataset.classes))
         if few := [dataset.classes[c] for c in np.flatnonzero((counts > 0) & (counts < least))]:
             where = f" at {site!r}" if site else ""
             yield f"\nUnder {least} training images{where}: {some(few, len(few))}"
@@ -38,6 +44,6 @@ def describe(dataset: Dataset, least: int) -> Iterator[str]:
 def _table(kind: str, names: tuple[str, ...], train: np.ndarray, test: np.ndarray) -> Iterator[str]:
     """Names come last, because a name's width on screen depends on its script."""
     yield f"\n{'train':>9} {'test':>9}  {kind}"
-    counts = [np.bincount(each, minlength=len(names)).tolist() for each in (train, test)]
+    counts = [class_counts(each, len(names)).tolist() for each in (train, test)]
     for name, in_train, in_test in zip(names, *counts, strict=True):
         yield f"{in_train:>9,} {in_test:>9,}  {name if name.isprintable() else repr(name)}"

@@ -39,6 +39,15 @@ def without_small_classes(labels: np.ndarray, least: int) -> np.ndarray:
             return kept
 
 
+def renumbered(labels: np.ndarray, places: np.ndarray, classes: int, others: int) -> np.ndarray:
+    """With class i at `places[i]` among `classes`. Several labels get `others` in new columns."""
+    if labels.ndim == 1:
+        return places[labels]
+    wider = np.full((len(labels), classes), others, labels.dtype)
+    wider[:, places] = labels
+    return wider
+
+
 def label_sets(labels: np.ndarray) -> np.ndarray:
     """A number for each image, which is the same for images that have just the same labels."""
     if labels.ndim == 1:

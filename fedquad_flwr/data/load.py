@@ -98,10 +98,15 @@ def _add(entry: Path, source: Source, cfg: DataConfig) -> None:
             except FedQuadError:
                 shutil.rmtree(folder, ignore_errors=True)
                 partial.rename(folder)
-            # A run that names the shape which was chosen here need not decode again.
-            _, size, _, channels = open_dataset(folder).train.pixels.shape
+            # A run that names the shape and the kind of labels found here need not decode again.
+            dataset = open_dataset(folder)
+            _, size, _, channels = dataset.train.pixels.shape
+            labels = (
+                "several" if (dataset.target, cfg.labels) == ("several", "auto") else cfg.labels
+            )
             known = json.dumps({"stamp": source.stamp, "folder": digest, "notes": notes})
-            for each in {entry, _entry(replace(cfg, size=size, channels=channels))}:
-                write_atomically(each, known)
+            shaped = replace(cfg, size=size, channels=channels)
+            for each in (cfg, shaped, replace(shaped, labels=labels)):
+                write_atomically(_entry(each), known)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

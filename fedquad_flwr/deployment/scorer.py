@@ -70,7 +70,8 @@ class RemoteScorer(Scorer):
         sent, details, spec = self._for_everyone(model), {"validation": True}, model.network.spec
         images = {client: site.validation_images for client, site in enumerate(self.registry.sites)}
         scored = self._ask(SCORING, images, sent, details, spec=spec)
-        return metrics.accuracy(_confusion(scored)) or 0.0
+        total = scored.sums | {"confusion": _confusion(scored)}
+        return metrics.merit(metrics.summarise(total, spec))
 
     def score_personal(
         self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]

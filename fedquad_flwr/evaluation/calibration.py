@@ -4,6 +4,9 @@ The temperature is the one at which the mean confidence equals the accuracy. Unl
 that needs only a number from 0 to 1 from each image, so that no wrong label can run away with it.
 A classifier may still be too sure of its best guesses and too unsure of the rest, or the reverse.
 A power on the distances between its logits evens that out.
+
+With several labels an image, each known label is a decision between two classes, and an image
+counts as the mean of its decisions.
 """
 
 import copy
@@ -22,6 +25,7 @@ from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import subsample
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.objectives.targets import TARGETS
 from fedquad_flwr.tensors import Tensors
 
 TEMPERATURES = 2.0 ** np.arange(-12, 16.5, 0.5)  # those that are tried
@@ -29,13 +33,14 @@ POWERS = (1.0, 0.8, 0.65, 0.5, 1.25)
 ERROR_BINS = 15  # of equal width in confidence
 ONE = 2**20  # a confidence of 1, in fixed point
 MOST_IMAGES = 10_000  # of one split; more would cost time and tell nothing new
+MOST_DECISIONS = 50_000  # images times labels, where an image has several
 MOST_LOGITS = 10_000_000  # images times classes, since each is tried in every way
 
 
 def calibrated(logits: Tensor, spec: ModelSpec) -> Tensor:
-    """Logits in the same order, whose softmax is the model's confidence."""
+    """Logits in the same order, whose probabilities are the model's confidence."""
     if spec.power != 1:
-        logits = -_lags(logits).pow(spec.power)
+        logits = TARGETS[spec.target].bent(logits, spec.power)
     return logits / (spec.temperature or 1.0)
 
 
@@ -64,15 +69,16 @@ def confidence_sums(network: Network, centres: Tensor | None, selection: Selecti
     network, sums = copy.copy(network), no_confidence_sums()
     network.bf16 = False  # as `fedquad predict` computes
     classify, classes = classifier(network, centres), len(network.spec.classes)
-    most = min(MOST_IMAGES, MOST_LOGITS // classes)
+    limit = MOST_LOGITS if network.spec.target == "one" else MOST_DECISIONS
+    most = min(MOST_IMAGES, limit // classes)
     for images, rows in selection:
         rows = rows[subsample(len(rows), most)]
         embeddings, labels = embed(network, images.pixels, rows), torch.tensor(images.labels[rows])
-        right, found = _judged(classify, classes, embeddings, labels, confidences)
+        right, found = _judged(classify, network.spec, embeddings, labels, confidences)
+        errors = (found - ONE * right).square() // ONE
         sums["images"] += len(rows)
-        sums["right"] += right.sum()
-        sums["confidences"] += found.sum(0).view(len(POWERS), -1)
-        sums["errors"] += ((found - ONE * right).square() // ONE).sum(0).view(len(POWERS), -1)
+        for name, each in {"right": right, "confidences": found, "errors": errors}.items():
+            sums[name] += _for_images(each.sum(0), len(each), len(rows)).view(sums[name].shape)
     return sums
 
 
@@ -107,12 +113,12 @@ def gap_sums(classify: Classifier, spec: ModelSpec, embeddings: Tensor, labels: 
     """
 
     def confidence(logits: Tensor) -> Tensor:
-        return calibrated(logits, spec).softmax(1).amax(1, keepdim=True)
+        return calibrated(logits, replace(spec, target="one")).softmax(1).amax(1, keepdim=True)
 
-    right, found = _judged(classify, len(spec.classes), embeddings, labels, confidence)
+    right, found = _judged(classify, spec, embeddings, labels, confidence)
     bins = (found[:, 0] * ERROR_BINS - 1).clamp_min(0) // ONE
     gaps = right.new_zeros(ERROR_BINS).index_add_(0, bins, (found - ONE * right)[:, 0])
-    return {"images": torch.tensor(len(labels)), "gaps": gaps}
+    return {"images": torch.tensor(len(labels)), "gaps": _for_images(gaps, len(right), len(labels))}
 
 
 def calibration_error(sums: Tensors) -> float | None:
@@ -131,19 +137,25 @@ def _lags(logits: Tensor) -> Tensor:
     return logits.amax(1, keepdim=True) - logits
 
 
+def _for_images(sums: Tensor, decisions: int, images: int) -> Tensor:
+    """Sums over decisions, scaled as if each image had made one."""
+    return (sums.double() * (images / max(decisions, 1))).round().long()
+
+
 def _judged(
     classify: Classifier,
-    classes: int,
+    spec: ModelSpec,
     embeddings: Tensor,
     labels: Tensor,
     confidences: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor]:
-    """Rows by image: 1 if it is classified rightly, and its `confidences` in fixed point."""
+    """Rows by decision: 1 if it is right, and its `confidences` in fixed point."""
 
-    def judge(piece: Tensor) -> Tensor:
-        logits = classify(piece)
+    def judge(rows: Tensor) -> Tensor:
+        logits, answers = TARGETS[spec.target].decisions(classify(embeddings[rows]), labels[rows])
         fixed = (ONE * confidences(logits)).nan_to_num().round().long()
-        return torch.cat([logits.argmax(1, keepdim=True), fixed], 1)
+        return torch.cat([(logits.argmax(1) == answers).long()[:, None], fixed], 1)
 
-    found = in_pieces(judge, embeddings, classes).cpu()
-    return (found[:, :1] == labels.cpu()[:, None]).long(), found[:, 1:]
+    labels, rows = labels.to(embeddings.device), torch.arange(len(labels), device=embeddings.device)
+    found = in_pieces(judge, rows, len(spec.classes)).cpu()
+    return found[:, :1], found[:, 1:]

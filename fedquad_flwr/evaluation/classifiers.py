@@ -10,6 +10,8 @@ from fedquad_flwr.evaluation.probe import fit_probe
 from fedquad_flwr.evaluation.products import linear
 from fedquad_flwr.evaluation.threads import side_by_side, single_threaded_ops
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.objectives.targets import TARGETS
 
 NEIGHBOURS = 10
 DISTANCES = 2**22  # held at once by each thread
@@ -49,6 +51,12 @@ def in_pieces(
 def top_class(logits: Classifier, queries: Tensor, classes: int) -> Tensor:
     """`logits(queries).argmax(1)`, without holding all the logits."""
     return in_pieces(lambda piece: logits(piece).argmax(1), queries, classes)
+
+
+def predicted_labels(logits: Classifier, queries: Tensor, spec: ModelSpec) -> Tensor:
+    """Each query's class or, for a model of several labels, its row of 0 and 1."""
+    predict = TARGETS[spec.target].predict
+    return in_pieces(lambda piece: predict(logits(piece)), queries, len(spec.classes))
 
 
 @single_threaded_ops()

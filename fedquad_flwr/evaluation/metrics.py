@@ -1,19 +1,21 @@
 """Predictions to counts, and counts to a summary. Counts add up, so real sites send only those."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import calibrated, calibration_error, gap_sums
-from fedquad_flwr.evaluation.classifiers import Classifier, top_class
+from fedquad_flwr.evaluation.classifiers import Classifier, predicted_labels
 from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.objectives.targets import TARGETS, target_of
 from fedquad_flwr.tensors import Tensors
 
 PROTOCOLS = ("head", "knn", "probe")
-MOST_IN_MATRIX = 1000  # classes; a whole confusion matrix of 10,000 would take 800 MB
 BINS = 1024
 LOG_ODDS = 4.0  # half of the bins lie within this of 0
 
@@ -33,13 +35,17 @@ def count(
 
     There is always `confusion`. A `final` model, whose `spec` is calibrated, adds `images` and
     `gaps` over the `released` rows, and with two classes `histograms`. A class with fewer than
-    `min_class_count` images has an empty histogram, since it would show single images.
+    `min_class_count` images has an empty histogram, since it would show single images. With
+    several labels an image, there are always `label_histograms`, under the same threshold.
     """
     classes = len(spec.classes)
-    counts = {"confusion": confusion(labels, top_class(classify, embeddings, classes), classes)}
+    counts = {"confusion": confusion(labels, predicted_labels(classify, embeddings, spec), classes)}
     if final:
         counts |= gap_sums(classify, spec, embeddings[released], labels[released])
-    if final and classes == 2:
+    if spec.target == "several":
+        found = torch.stack([*label_histograms(calibrated(classify(embeddings), spec), labels)])
+        counts["label_histograms"] = found * (found.sum(2, keepdim=True) >= min_class_count)
+    elif final and classes == 2:
         found = histograms(calibrated(classify(embeddings), spec), labels)
         counts["histograms"] = found * (found.sum(1, keepdim=True) >= min_class_count)
     return counts
@@ -64,6 +70,9 @@ def summarise(
         }
         for measure in (accuracy, balanced_accuracy, per_class_accuracy)
     }
+    if "label_histograms" in counts:  # no image is of one class, so only `accuracy` has a meaning
+        summary |= {key: dict.fromkeys(PROTOCOLS) for key in summary.keys() - {"accuracy"}}
+        summary["auroc"] = auroc_by_label(spec.classes, counts["label_histograms"])
     if own is not None and not spec.head:
         summary["centres_accuracy"] = accuracy(own)
     if "gaps" in counts:
@@ -79,18 +88,21 @@ def summarise(
     return summary
 
 
-def confusion_shape(classes: int) -> tuple[int, int]:
-    return classes, classes if classes <= MOST_IN_MATRIX else 2
+def merit(summary: dict[str, Any]) -> float:
+    """What validation goes by, in percent: the accuracy, or with several labels the mean AUROC."""
+    if "auroc" not in summary:
+        return summary["accuracy"]["head"] or summary.get("centres_accuracy") or 0.0
+    if summary["auroc"]["mean"] is None:
+        raise FedQuadError("no label has enough validation images with it and without it")
+    return 100 * summary["auroc"]["mean"]
 
 
 def confusion(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
     """Counts by true class (rows) and predicted class, on the CPU.
 
-    Past MOST_IN_MATRIX classes there are only two columns: right, and wrong.
+    For very many classes, or several labels, there are only two columns: right, and wrong.
     """
-    labels, predicted, (_, columns) = labels.cpu(), predicted.cpu(), confusion_shape(classes)
-    cells = labels * columns + (predicted if columns == classes else predicted != labels)
-    return cells.bincount(minlength=classes * columns).view(classes, columns)
+    return target_of(labels).confusion(labels.cpu(), predicted.cpu(), classes)
 
 
 def _right(matrix: Tensor) -> Tensor:
@@ -137,3 +149,19 @@ def auroc(histograms: Tensor) -> float | None:
     pairs = float(negatives.sum() * positives.sum())
     wins = float((positives * (negatives.cumsum(0) - negatives / 2)).sum())
     return wins / pairs if pairs else None
+
+
+def label_histograms(logits: Tensor, labels: Tensor, exact: bool = False) -> Iterator[Tensor]:
+    """For each of several labels, `histograms` of the images that lack it and that have it."""
+    for own_logits, own_labels in zip(logits.cpu().T, labels.cpu().T, strict=True):
+        yield histograms(*TARGETS["several"].decisions(own_logits, own_labels), exact)
+
+
+def auroc_by_label(names: Sequence[str], counts: Iterable[Tensor]) -> dict[str, Any]:
+    """The `auroc` entry of summary.json. A label without images on both sides has None."""
+    labels = {
+        name: {"auroc": auroc(each), "present": int(each[1].sum()), "absent": int(each[0].sum())}
+        for name, each in zip(names, counts, strict=True)
+    }
+    scored = [row["auroc"] for row in labels.values() if row["auroc"] is not None]
+    return {"mean": fmean(scored) if scored else None, "labels": labels}

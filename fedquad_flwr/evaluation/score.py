@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.data.dataset import Dataset, Images
+from fedquad_flwr.data.labels import label_sets, strata
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import metrics
 from fedquad_flwr.evaluation.classifiers import (
@@ -18,6 +19,7 @@ from fedquad_flwr.evaluation.classifiers import (
     class_centres,
     classifier,
     headless_labels,
+    predicted_labels,
     top_class,
 )
 from fedquad_flwr.evaluation.embed import embed
@@ -25,6 +27,7 @@ from fedquad_flwr.evaluation.geometry import centre_shift, geometry, subsample
 from fedquad_flwr.evaluation.threads import single_threaded_ops
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.objectives.targets import TARGETS
 
 KEPT_EMBEDDINGS = 2000
 
@@ -51,12 +54,17 @@ class Scores:
         self.spec, self.embeddings, self.labels = network.spec, embeddings, labels.cpu()
         self.scores, self.positive, self.classes = scores, positive, len(self.spec.classes)
         self.train_centres = None if centres is None else centres.cpu()
-        self.test_centres = class_centres(embeddings.cpu(), self.labels, self.classes)
+        # Where a score needs classes, images with the same several labels are of one class.
+        self.label_sets = torch.from_numpy(label_sets(self.labels.numpy()))
+        sets = max(self.classes, int(self.label_sets.max()) + 1)
+        self.test_centres = class_centres(embeddings.cpu(), self.label_sets, sets)
         self.predictions = {name: each.cpu() for name, each in others.items()}
         self.own = "head" if self.spec.head else "centres"  # what `fedquad predict` uses
         if self.spec.head or centres is not None:
             self.classify = copy.deepcopy(classifier(network, centres))  # the network may train on
-            self.predictions[self.own] = top_class(self.classify, embeddings, self.classes).cpu()
+            self.predictions[self.own] = predicted_labels(
+                self.classify, embeddings, self.spec
+            ).cpu()
 
     @torch.no_grad()
     @single_threaded_ops()
@@ -69,15 +77,18 @@ class Scores:
         if self.own in self.predictions:
             spec, final = calibrated or self.spec, calibrated is not None
             counts |= metrics.count(self.classify, spec, *tested, final=final)
-            if self.classes == 2:
+            if self.classes == 2 and self.spec.target == "one":
                 logits = self.classify(self.embeddings)
                 counts["histograms"] = metrics.histograms(logits, self.labels, exact=True)
-        shape = geometry(self.embeddings, self.labels.to(self.embeddings.device))
+        shape = geometry(self.embeddings, self.label_sets.to(self.embeddings.device))
         shift = centre_shift(previous_centres, self.test_centres)
-        return metrics.summarise(counts, self.spec, self.positive, self.scores) | {
-            "separation": shape.separation,
-            "embedding": asdict(shape) | {"centre_shift": shift},
-        }
+        summary = metrics.summarise(counts, self.spec, self.positive, self.scores)
+        embedding = asdict(shape) | {"centre_shift": shift}
+        return summary | self._auroc() | {"separation": shape.separation, "embedding": embedding}
+
+    def merit(self) -> float:
+        """What validation goes by."""
+        return metrics.merit({"accuracy": {"head": self.accuracy()}} | self._auroc())
 
     def accuracy(self) -> float:
         """By the model's own classifier, in percent."""
@@ -101,12 +112,20 @@ class Scores:
         kept = subsample(len(self.labels), KEPT_EMBEDDINGS)
         return {
             "embeddings": self.embeddings.cpu().numpy()[kept],
-            "labels": self.labels.numpy()[kept],
+            "labels": strata(self.labels.numpy())[kept],
             **{f"confusion_{name}": each.numpy() for name, each in self._confusions().items()},
         }
 
     def _right(self) -> np.ndarray:
-        return (self.predictions[self.own] == self.labels).numpy()
+        return TARGETS[self.spec.target].right(self.predictions[self.own], self.labels).numpy()
+
+    @torch.no_grad()
+    def _auroc(self) -> dict[str, Any]:
+        """Of several labels. With all the images at hand it is exact, and needs no bins."""
+        if self.spec.target == "one":
+            return {}
+        found = metrics.label_histograms(self.classify(self.embeddings), self.labels, exact=True)
+        return {"auroc": metrics.auroc_by_label(self.spec.classes, found)}
 
     def _confusions(self) -> dict[str, Tensor]:
         return {
@@ -133,13 +152,14 @@ def score(
 
     `full` adds those of kNN and the probe that are in `scores`, from `dataset.train[train_index]`,
     and the class centres if one of them is or if there is no head. It embeds the test images in
-    fp32, so that their labels are the ones that any machine predicts.
+    fp32, so that their labels are the ones that any machine predicts. kNN and the probe pick one
+    class, so they are left out where an image has several labels.
     """
     classes, exact = len(dataset.classes), copy.copy(network)
     exact.bf16 = network.bf16 and not full
     queries, labels = _embedded(exact, dataset.test if test is None else test, test_index)
     others, centres = {}, None
-    if full and (network.head is None or set(scores) - {"head"}):
+    if full and dataset.target == "one" and (network.head is None or set(scores) - {"head"}):
         train, train_labels = _embedded(network, dataset.train, train_index)
         others = headless_labels(scores, train, train_labels, queries, classes)
         centres = class_centres(train, train_labels, classes)

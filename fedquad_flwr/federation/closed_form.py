@@ -71,11 +71,11 @@ def with_read_out(
     shares = exchange.mean["class_counts"][:, 0]
     if not shares.any():
         raise FedQuadError(f"model.readout: {_TOO_FEW}")
-    if unseen := [name for name, share in zip(spec.classes, shares, strict=True) if not share]:
+    if unseen := [name for row, name in enumerate(spec.classes) if not shares[row]]:
         log.warning(
             "no client reported the classes %s, so the model never predicts them", some(unseen)
         )
-    layers = solved_layers(exchange.mean, exchange.sum.images)
+    layers = solved_layers(exchange.mean, exchange.sum.images, spec)
     spec = replace(
         spec, readout=cfg.model.readout, head=True, embedding=len(layers["embedding.bias"])
     )

@@ -6,7 +6,7 @@ from fedquad_flwr.client.device import choose_precision
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import normalisation, some
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.methods.build import build_terms
+from fedquad_flwr.methods.build import build_terms, check_several_labels
 from fedquad_flwr.models.backbones import fitted_size, pretrained_normalisation
 from fedquad_flwr.models.checks import check_network
 from fedquad_flwr.models.network import initial_network
@@ -21,9 +21,12 @@ def model_spec(
     channels: int,
     moments: np.ndarray | None,
     range_: tuple[float, ...] | None,
+    target: str = "one",
 ) -> ModelSpec:
     """Refuses a network that can't be trained so. Without `moments`, that is all it is good for."""
-    if len(classes) < 2:
+    if target == "several":
+        check_several_labels(cfg.method)
+    elif len(classes) < 2:
         raise FedQuadError(f"training needs two classes or more, and the data has {some(classes)}")
     model, head = cfg.model, any(term.needs_head for term in build_terms(cfg.method))
     usual = ((128.0,) * channels, (64.0,) * channels) if moments is None else normalisation(moments)
@@ -39,6 +42,7 @@ def model_spec(
         mean,
         std,
         range=range_,
+        target=target,
         backbone_size=None if cfg.data.rules == 1 else fitted_size(model.backbone, size, channels),
         local_layers=cfg.layers("local"),
         frozen_layers=cfg.layers("frozen"),

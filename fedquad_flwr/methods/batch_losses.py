@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fedquad_flwr.config.rules import NOT_NEGATIVE, POSITIVE, between
 from fedquad_flwr.methods.term import Step, Term
 from fedquad_flwr.objectives import losses
+from fedquad_flwr.objectives.targets import target_of
 
 Margin = Annotated[float, NOT_NEGATIVE]
 Distance = Literal["euclidean", "squared"]
@@ -16,10 +16,11 @@ Distance = Literal["euclidean", "squared"]
 
 class CrossEntropy(Term):
     needs_head = True
+    several_labels = True
     replayable = True
 
     def loss(self, step: Step) -> Tensor:
-        return cross_entropy(step.logits, step.labels)
+        return target_of(step.targets).loss(step.logits, step.targets)
 
 
 @dataclass
@@ -28,6 +29,7 @@ class FedQuad(Term):
     m2: Margin
     distance: Distance
     partners = 3
+    several_labels = True
     replayable = True
 
     def loss(self, step: Step) -> Tensor:
@@ -47,6 +49,7 @@ class Triplet(Term):
     margin: Margin
     distance: Distance
     partners = 2
+    several_labels = True
     replayable = True
 
     def loss(self, step: Step) -> Tensor:
@@ -56,6 +59,7 @@ class Triplet(Term):
 @dataclass
 class SupCon(Term):
     temperature: Annotated[float, POSITIVE]
+    several_labels = True
     replayable = True
 
     def loss(self, step: Step) -> Tensor:
@@ -66,6 +70,7 @@ class SupCon(Term):
 class Relaxation(Term):
     temperature: Annotated[float, POSITIVE]
     threshold: Annotated[float, between(-1, 1)]
+    several_labels = True
     replayable = True
 
     def loss(self, step: Step) -> Tensor:

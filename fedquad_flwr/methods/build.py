@@ -4,6 +4,7 @@ from typing import Any
 
 from fedquad_flwr import methods
 from fedquad_flwr.config.parts import build_part, check_part, find_part
+from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.methods.term import Term
 from fedquad_flwr.models.global_generator import IN_USE
 
@@ -19,6 +20,22 @@ def check_terms(method: dict[str, Any]) -> None:
     """Hold each term's settings to the annotations of its class."""
     for (name, settings), term in zip(method["terms"].items(), build_terms(method), strict=True):
         check_part(f"method.terms.{name}", type(term), settings)
+
+
+def check_several_labels(method: dict[str, Any]) -> None:
+    """Refuse a method that needs one class for each image."""
+    terms, cause = build_terms(method), "the images have several labels each"
+    for name, term in zip(method["terms"], terms, strict=True):
+        if not term.several_labels:
+            raise FedQuadError(
+                f"{cause}, which the term {name} ({type(term).__name__}) of {method['name']} can't "
+                "take: use fedquad, or in a term of your own set several_labels = True"
+            )
+    if not any(term.needs_head for term in terms):
+        raise FedQuadError(
+            f"{cause}, but {method['name']} has no head and picks one class by its centre: use a "
+            "method with cross-entropy, such as fedquad"
+        )
 
 
 def _build(key: str, /, type: str, **settings: Any) -> Term:

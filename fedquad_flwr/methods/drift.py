@@ -15,6 +15,7 @@ from fedquad_flwr.tensors import Tensors, nest, under
 class Proximal(Term):
     """FedProx: weight / 2 times the squared distance to the global parameters, by its gradient."""
 
+    several_labels = True
     replayable = True
 
     def begin(self, visit: Visit) -> None:
@@ -34,6 +35,7 @@ class ModelContrast(Term):
 
     temperature: Annotated[float, POSITIVE]
     first_visit: Literal["untrained", "none"] = "untrained"
+    several_labels = True
     replayable = True
 
     def begin(self, visit: Visit) -> None:
@@ -59,6 +61,7 @@ class ControlVariates(Term):
     II, and unlike that formula it holds for any optimiser.
     """
 
+    several_labels = True
     replayable = True
 
     def begin(self, visit: Visit) -> None:

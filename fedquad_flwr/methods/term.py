@@ -17,10 +17,15 @@ class Step:
 
     pixels: Tensor  # uint8, augmented
     positions: Tensor  # among the client's images
-    labels: Tensor
+    labels: Tensor  # each image's class; with several labels, a number for each set of them
     embeddings: Tensor
     logits: Tensor  # empty unless a term sets `needs_head`
     quadruplets: Quadruplets  # None unless a term sets `partners`
+    # With several labels, a column for each, of 1, 0 or -1 (not known). Otherwise `labels` again.
+    targets: Tensor = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        self.targets = self.labels if self.targets is None else self.targets
 
 
 class Visit(Protocol):
@@ -35,7 +40,7 @@ class Visit(Protocol):
 
     @property
     def labels(self) -> Tensor:
-        """Of all the client's images."""
+        """Of all the client's images, as `Step.targets` has them."""
 
     def rng(self, purpose: str) -> np.random.Generator:
         """The random stream of this seed, purpose, round and client."""
@@ -72,6 +77,7 @@ class Term:
     weight: float = 1.0
 
     needs_head: ClassVar[bool] = False
+    several_labels: ClassVar[bool] = False  # whether it can take images with any number of labels
     partners: ClassVar[int] = 0  # images beside the anchor: 2 for triplets, 3 for quadruplets
     # A GPU may record a step's operations and replay them, for other clients too, without calling
     # `loss` or `correct`. They must then depend on nothing but the step, the term's settings and

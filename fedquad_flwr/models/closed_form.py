@@ -10,6 +10,7 @@ NOISE_FLOOR = 0.01  # added to the variances of normalised patches before whiten
 FILTER_SCALE = 0.3  # BatchNorm cancels it, but the smaller the filters, the faster they train
 SHRINKAGE = 0.015  # times features over images: what is added to each variance, relative to it
 MOST_HEAD_WEIGHTS = 2**22  # past 2,048 classes, the embedding keeps only its widest directions
+LEAST_UNEXPLAINED = 0.01  # of a label's variance; with unknown labels, it may come out below 0
 NEVER = -1e4  # the logit of a class that nobody reported
 
 
@@ -31,9 +32,7 @@ def discriminant(sums: Tensor, shares: Tensor, products: Tensor, images: int) ->
     prior, overall = shares.double() / total, sums.double().sum(0) / total
     means = torch.where(present[:, None], sums.double() / shares[:, None], overall)
     within = products.double() / total - (means.T * prior) @ means
-    variances = within.diagonal().clamp_min(0)
-    ridge = variances + 0.01 * variances.mean() + 1e-4 * overall.square().mean() + 1e-12
-    within.diagonal().add_(ridge * max(SHRINKAGE * len(within) / (images * float(total)), 1e-3))
+    _add_ridge(within, overall, images * float(total))
     offsets = means - overall
     projection = _directions(within, offsets)[:, : MOST_HEAD_WEIGHTS // len(offsets)]
     centres = offsets @ projection
@@ -44,6 +43,43 @@ def discriminant(sums: Tensor, shares: Tensor, products: Tensor, images: int) ->
         "head.weight": centres.float(),
         "head.bias": bias.float(),
     }
+
+
+def label_discriminants(sums: Tensor, shares: Tensor, products: Tensor, images: int) -> Tensors:
+    """`discriminant` for several labels: each one's images against those that lack it.
+
+    The rows of `sums` and `shares` are for the images that have each label, those that lack each,
+    and all. A label's covariance within its two sides is that of all the images, less the gap
+    between the sides' means. So one solve serves all labels, with a factor for each.
+    """
+    shares, total = shares.double(), float(shares[-1])
+    means, overall = sums.double() / shares[:, None], sums[-1].double() / total
+    (has, lacks), (with_it, without) = shares[:-1].view(2, -1), means[:-1].chunk(2)
+    covariance = products.double() / total - overall.outer(overall)
+    _add_ridge(covariance, overall, images * total)
+    told_apart = (has > 0) & (lacks > 0)
+    gaps = torch.where(told_apart[:, None], with_it - without, 0)
+    projection = _directions(covariance, gaps)
+    gaps, middles = gaps @ projection, ((with_it + without) / 2 - overall) @ projection
+    explained = has * lacks / (has + lacks).square() * gaps.square().sum(1)
+    weight = gaps / (1 - explained.nan_to_num()).clamp_min(LEAST_UNEXPLAINED)[:, None]
+    bias = (has / lacks).log() - (weight * middles).sum(1)
+    return {
+        "embedding.weight": projection.T.float(),
+        "embedding.bias": (-overall @ projection).float(),
+        "head.weight": weight.float(),
+        "head.bias": torch.where(told_apart, bias, torch.where(has > 0, -NEVER, NEVER)).float(),
+    }
+
+
+SOLVERS = {"one": discriminant, "several": label_discriminants}  # by `spec.target`
+
+
+def _add_ridge(covariance: Tensor, mean: Tensor, images: float) -> None:
+    """The fewer the images, the more is added to each variance."""
+    variances = covariance.diagonal().clamp_min(0)
+    ridge = variances + 0.01 * variances.mean() + 1e-4 * mean.square().mean() + 1e-12
+    covariance.diagonal().add_(ridge * max(SHRINKAGE * len(covariance) / images, 1e-3))
 
 
 def _directions(within: Tensor, offsets: Tensor) -> Tensor:

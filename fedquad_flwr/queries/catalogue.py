@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from fedquad_flwr.evaluation.calibration import ERROR_BINS, ONE, POWERS, TEMPERATURES
-from fedquad_flwr.evaluation.metrics import BINS, confusion_shape
+from fedquad_flwr.evaluation.metrics import BINS
+from fedquad_flwr.objectives.targets import TARGETS
 from fedquad_flwr.queries.declaration import Combine, Field, Query
 from fedquad_flwr.queries.greeting import GREETING
 from fedquad_flwr.queries.messages import Task
@@ -19,9 +20,13 @@ def axes(task: Task) -> dict[str, int]:
     if task.spec is None:
         return {}
     classes, features = len(task.spec.classes), task.details.get("features", 0)
+    target = TARGETS[task.spec.target]
+    truths, predictions = target.confusion_shape(classes)
     return {name: len(vector) for name, vector in under("weights", task.tensors).items()} | {
         "classes": classes,
-        "predictions": confusion_shape(classes)[1],
+        "truths": truths,
+        "predictions": predictions,
+        "sets of images": target.sum_rows(classes),
         "embedding": task.spec.embedding,
         "patch": 9 * task.spec.channels,
         "features": features,
@@ -46,10 +51,19 @@ def _is_final(task: Task) -> bool:
 
 
 def _is_final_and_binary(task: Task) -> bool:
-    return _is_final(task) and axes(task)["classes"] == 2
+    return _is_final(task) and _has_one_label(task) and axes(task)["classes"] == 2
+
+
+def _has_several_labels(task: Task) -> bool:
+    return task.spec is not None and task.spec.target == "several"
+
+
+def _has_one_label(task: Task) -> bool:
+    return not _has_several_labels(task)
 
 
 _covered = partial(Field, thresholded=True)
+_counts = partial(_covered, sensitivity=1)
 
 # For each of a task's clients, its number of images or else why it failed.
 _OUTCOMES = Field("outcomes", EACH, accepts=lambda value: isinstance(value, list))
@@ -87,8 +101,9 @@ WHITENING = Query("whiten", "the sums of patches", (
 READ_OUT = Query("read_out", "the sums of features", (
     _OUTCOMES,
     _SECONDS,
-    _covered("class_sums", MEAN, ("classes", "features")),
-    _covered("class_counts", MEAN, ("classes", 1), sensitivity=1),
+    _covered("class_sums", MEAN, ("sets of images", "features")),
+    _counts("class_counts", MEAN, ("sets of images", 1), when=_has_one_label),
+    _counts("class_counts", MEAN, ("sets of images", 1), norm=math.inf, when=_has_several_labels),
     _covered("products", MEAN, ("pairs of features",)),
 ))  # fmt: skip
 
@@ -137,12 +152,13 @@ CALIBRATION = Query("calibrate", "calibration", (
 ), quorum=False)  # fmt: skip
 
 SCORING = Query("score", "scoring", (
-    Field("confusion", EACH, ("classes", "predictions"), sensitivity=1),
+    Field("confusion", EACH, ("truths", "predictions"), sensitivity=1),
     _covered("images", SUM, (), sensitivity=1, when=_is_final),
     _covered(
         "gaps", SUM, (ERROR_BINS,), sensitivity=ONE, signed=True, over="images", when=_is_final
     ),
     _covered("histograms", SUM, (2, BINS), sensitivity=1, when=_is_final_and_binary),
+    _counts("label_histograms", SUM, ("classes", 2, BINS), norm=math.inf, when=_has_several_labels),
     Field("stored", EACH, accepts=_is_bool, when=_is_final),
 ))  # fmt: skip
 

@@ -10,8 +10,10 @@ from torch.nn.functional import unfold
 
 from fedquad_flwr.evaluation.products import linear
 from fedquad_flwr.evaluation.threads import side_by_side
-from fedquad_flwr.models.closed_form import discriminant
+from fedquad_flwr.models.closed_form import SOLVERS
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.models.spec import ModelSpec
+from fedquad_flwr.objectives.targets import target_of
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.tensors import Tensors, nest, under
 
@@ -72,10 +74,11 @@ def feature_means(
     }
 
 
-def solved_layers(mean: Tensors, images: int) -> Tensors:
+def solved_layers(mean: Tensors, images: int, spec: ModelSpec) -> Tensors:
     """The embedding and the head that the average `feature_means` of this many images give."""
     sums, shares = mean["class_sums"], mean["class_counts"][:, 0]
-    solve = partial(discriminant, sums, shares, unpack_symmetric(mean["products"], sums.shape[1]))
+    products = unpack_symmetric(mean["products"], sums.shape[1])
+    solve = partial(SOLVERS[spec.target], sums, shares, products)
     # On one thread, so that its bits don't depend on the cores.
     return side_by_side(solve, [images], sums.device)[0]
 
@@ -104,10 +107,7 @@ def _summed(
 
 
 def _by_class(rows: Tensor, labels: Tensor, classes: int) -> Tensor:
-    zeros = rows.new_zeros(classes, rows.shape[1])
-    if rows.is_cuda:  # where index_add_ adds in any order, as index_put_ does on the CPU
-        return zeros.index_put_((labels,), rows, accumulate=True)
-    return zeros.index_add_(0, labels, rows)
+    return target_of(labels).sums(rows, labels, classes)
 
 
 @cache

@@ -34,7 +34,7 @@ from fedquad_flwr.tensors import under
 
 log = logging.getLogger(__name__)
 
-_PER_ROUND = ("accuracy", "centres_accuracy", "separation", "embedding")
+_PER_ROUND = ("accuracy", "auroc", "centres_accuracy", "separation", "embedding")
 _REMEMBERED = ("quadruplet_share", "images", "bytes", "loss", "validation")  # of each round's line
 MOST_TRAINED_ALONE = 100
 

@@ -48,6 +48,8 @@ def scores_in_words(scores: dict[str, Any]) -> str:
         "validation": scores.get("validation"),
     }
     words = [f"{name} {value:.1f}%" for name, value in percents.items() if value is not None]
+    if mean := scores.get("auroc", {}).get("mean"):
+        words.insert(0, f"mean AUROC {mean:.3f}")
     if scores.get("separation"):
         words.append(f"inter/intra {scores['separation']:.2f}")
     return ", ".join(words)

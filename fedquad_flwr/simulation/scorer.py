@@ -73,7 +73,7 @@ class PooledScorer(Scorer):
 
     def validate(self, model: Replica) -> float:
         held_out: Any = {"test": self.dataset.train, "test_index": self.split.validation}
-        return self._score(model, self.split.train, **held_out).accuracy()
+        return self._score(model, self.split.train, **held_out).merit()
 
     def score_personal(
         self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]
@@ -106,14 +106,14 @@ class PooledScorer(Scorer):
                 write_atomically(path, json.dumps(floor))
         if not model.network.spec.head:
             floor["accuracy"]["head"] = floor["balanced_accuracy"]["head"] = None
-        kept = ("accuracy", "balanced_accuracy", "separation", "embedding", "retrieval")
-        return {key: floor[key] for key in kept}
+        kept = ("accuracy", "balanced_accuracy", "separation", "embedding", "retrieval", "auroc")
+        return {key: floor[key] for key in kept if key in floor}
 
     def _retrieval(self, model: Replica, scores: Scores) -> Retrieval:
         """Among the test images of the unseen classes if there are any, and else among all."""
         if self.dataset.unseen:
             return retrieval_among(model.network, self.dataset.unseen)
-        return retrieval(scores.embeddings, scores.labels)
+        return retrieval(scores.embeddings, scores.label_sets)
 
     def _score(
         self,
@@ -140,4 +140,4 @@ class PooledScorer(Scorer):
             return [holders[each].releasable([(train, split.clients[each])]) for each in clients]
         # There may be a million virtual clients, so their images are taken together.
         rows = np.flatnonzero(np.isin(split.owners, clients))
-        return [[(train, rows[split.counts[split.owners[rows], train.labels[rows]] >= least])]]
+        return [[(train, rows[~split.in_small_class(rows, least)])]]

@@ -18,7 +18,9 @@ def set_up_simulation(
     """`record` is the population's, from the checkpoint of a run that goes on."""
     dataset = split.dataset
     _, size, _, channels = dataset.train.pixels.shape
-    spec = model_spec(cfg, dataset.classes, size, channels, dataset.moments, dataset.range)
+    spec = model_spec(
+        cfg, dataset.classes, size, channels, dataset.moments, dataset.range, dataset.target
+    )
     scorer = PooledScorer(cfg, split)
     # The server of a cluster may have other hardware than its workers.
     device = "cpu" if cfg.runtime.device == "cpu" else choose_device("auto")

@@ -57,7 +57,7 @@ def test_grey_and_many_channels(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"labels": np.ones((3, 14), int)}, "multi-label"),
+        ({"labels": np.full((3, 14), 2)}, "only 1, 0 and -1"),
         ({"labels": [0, 1]}, "for 3 images"),
         ({"labels": [0, 0.5, np.nan]}, "not classes"),
         ({"labels": np.array(["a", "b", None])}, "Python objects"),

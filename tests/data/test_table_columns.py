@@ -124,7 +124,7 @@ def test_several_labels_are_no_class(table):
         names = ["leaf spot", "mould", f'"{third}"']
         return listing(table("labels", names.__getitem__, count=3), **settings).labels[2]
 
-    for gap in (" ", "+", " & ", "/", " and ", ", ", "|"):
+    for gap in (" ", "+", " & ", "/", " and "):
         with pytest.raises(FedQuadError, match="several labels"):
             labelled(f"mould{gap}leaf spot")
     for third in ("mould;rust", "[3, 12]", "0 1 1"):
@@ -140,10 +140,10 @@ def test_one_hot_columns(table):
     found = listed(table("train,target,Unlabeled", cells.__getitem__, count=3))
     assert found == [("0.png", "train", "train"), ("1.png", "target", "train")]
     for last, cause in (("1,1", "1 under 'a', 'b'"), ("0,0", "1 under no class")):
-        path = table("a,b", ["1,0", "0,1", last].__getitem__, count=3)
-        with pytest.raises(FedQuadError, match=f"line 4 has a {cause}"):
+        path = table("a,b", (["1,0", "0,1", last] + ["1,0"] * 21).__getitem__)
+        with pytest.raises(FedQuadError, match=f"line 4 has a {cause}.*data.labels=several"):
             listing(path)
-        assert listing(path, label="a").labels == ["1", "0", last[0]]
+        assert listing(path, label="a").labels[:3] == ["1", "0", last[0]]
 
 
 def test_unusual_headings_are_named_by_the_user(table):

@@ -16,7 +16,7 @@ from fedquad_flwr.data.readers import tiny_imagenet
 from fedquad_flwr.data.readers.cifar import list_cifar
 from fedquad_flwr.data.readers.download import ARCHIVES, download
 from fedquad_flwr.data.readers.listing import Listing
-from fedquad_flwr.data.readers.manifests.columns import ManifestSettings
+from fedquad_flwr.data.readers.manifests.columns import ManifestSettings, NeedsManifest
 from fedquad_flwr.data.readers.manifests.in_folder import list_folder
 from fedquad_flwr.data.readers.manifests.manifest import list_manifest
 from fedquad_flwr.data.readers.npz import list_npz
@@ -74,7 +74,7 @@ def _files_source(path: Path, channels: int | None, settings: ManifestSettings) 
         return _listed(listing)
     if path.suffix.lower() == ".npz":
         if settings.need_manifest():
-            raise FedQuadError(f"data.columns and data.images are for manifests, not {path}")
+            raise NeedsManifest(f"data.columns and data.images are for manifests, not {path}")
         read = partial(list_npz, path, channels, settings.rules, settings.labels)
         return Source(_stamp([str(path)]), read)
     if path.name.lower().endswith(SUFFIXES) or not path.is_file():

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedquad_flwr.data.dataset import encoded, rows_by_value, some
+from fedquad_flwr.data.labels import class_counts, with_any
 from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.splits.copies import connected
 from fedquad_flwr.data.splits.holdout import hold_out
@@ -28,7 +29,7 @@ def assign_splits(
     """
     splits = np.array(listing.splits)
     train, val, test = splits == "train", splits == "val", splits == "test"
-    classes, labels = encoded(listing.labels)
+    classes, labels = listing.numbered()
     given = groups = encoded(listing.groups)[1] if listing.groups else None
     repeats = 0 if copies is None else np.count_nonzero(copies != np.arange(len(copies)))
     if copies is not None and repeats:
@@ -72,7 +73,8 @@ def assign_splits(
                 f"{seen.sum():,} val images are left out: copies of images in other splits"
             )
     # The val split adds no class to the model, and no client.
-    val &= np.isin(labels, labels[train | test]) & np.isin(sites, sites[train | test])
+    trained, tested = (class_counts(labels[each], len(classes)) > 0 for each in (train, test))
+    val &= ~with_any(labels, ~(trained | tested)) & np.isin(sites, sites[train | test])
 
     def at(mask: np.ndarray) -> str:
         return f" at {some([names[i] for i in np.unique(sites[mask])])}" if listing.sites else ""
@@ -85,7 +87,7 @@ def assign_splits(
         notes.append(
             f"The {val.sum():,} images of the val split{at(val)} are not used to train or test"
         )
-    if train.any() and len(unseen := np.setdiff1d(labels[test], labels[train])):
+    if train.any() and len(unseen := np.flatnonzero(tested & ~trained)):
         notes.append(f"Warning: only the test split has {some([classes[i] for i in unseen])}")
     if given is not None and len(both := np.intersect1d(given[train], given[test])):
         notes.append(f"Warning: the given split has {len(both):,} groups in both train and test")

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset, Images
+from fedquad_flwr.data.labels import class_counts, with_any
 from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.participation import leaves_out
 from fedquad_flwr.seeds import generator
@@ -37,8 +38,8 @@ class Holder(NamedTuple):
 
     def releasable(self, selection: Selection) -> Selection:
         """The selection without small classes. It is empty if under `least` images would remain."""
-        large = self._class_sizes(self.rows) >= self.least
-        kept = [(images, rows[large[images.labels[rows]]]) for images, rows in selection]
+        small = self._class_sizes(self.rows) < self.least
+        kept = [(images, rows[~with_any(images.labels[rows], small)]) for images, rows in selection]
         return kept if size_of(kept) >= self.least else []
 
     def spare(self, share: float, seed: int) -> np.ndarray:
@@ -53,11 +54,11 @@ class Holder(NamedTuple):
         held = hold_out(labels, groups, share, rng)
         before, taken = self._class_sizes(self.rows), self._class_sizes(self.rows[held])
         needed = (before - taken < self.least) | (taken > 2 * share * before)
-        held &= ~np.isin(groups, groups[held & needed[labels]])
+        held &= ~np.isin(groups, groups[held & with_any(labels, needed)])
         return self.rows[held] if held.sum() >= self.least else self.rows[:0]
 
     def _class_sizes(self, rows: np.ndarray) -> np.ndarray:
-        return np.bincount(self.dataset.train.labels[rows], minlength=len(self.dataset.classes))
+        return class_counts(self.dataset.train.labels[rows], len(self.dataset.classes))
 
 
 def size_of(selection: Selection) -> int:

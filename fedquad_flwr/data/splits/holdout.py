@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from fedquad_flwr.data.labels import strata
+
 
 def hold_out(
     labels: np.ndarray, groups: np.ndarray | None, fraction: float, rng: np.random.Generator
@@ -14,7 +16,7 @@ def hold_out(
     """
     if fraction <= 0 or not len(labels):
         return np.zeros(len(labels), bool)
-    _, label, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    _, label, class_sizes = np.unique(strata(labels), return_inverse=True, return_counts=True)
     group = np.arange(len(label)) if groups is None else np.unique(groups, return_inverse=True)[1]
     sizes = np.bincount(group)
     rarity = class_sizes.argsort(kind="stable").argsort()

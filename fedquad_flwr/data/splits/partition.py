@@ -9,6 +9,7 @@ import numpy as np
 from fedquad_flwr.config.limits import MAX_CLIENTS
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset, rows_by_value
+from fedquad_flwr.data.labels import PRESENT, strata
 from fedquad_flwr.data.splits import partition_rules as rules
 from fedquad_flwr.data.splits.calibration_images import (
     SITE_MIN_CLASS_COUNT,
@@ -60,8 +61,23 @@ class Split:
     def counts(self) -> np.ndarray:
         """Images by client and class."""
         counts = np.zeros((self.client_count, len(self.dataset.classes)), np.int32)
-        np.add.at(counts, (self.owners[self.train], self.dataset.train.labels[self.train]), 1)
+        owners, labels = self.owners[self.train], self.dataset.train.labels[self.train]
+        if labels.ndim > 1:
+            images, labels = np.nonzero(labels == PRESENT)
+            owners = owners[images]
+        np.add.at(counts, (owners, labels), 1)
         return counts
+
+    def in_small_class(self, rows: np.ndarray, least: int) -> np.ndarray:
+        """The mask of the `rows` with a class of which their client has under `least` images."""
+        small, owners, labels = (
+            self.counts < least,
+            self.owners[rows],
+            self.dataset.train.labels[rows],
+        )
+        if labels.ndim == 1:
+            return small[owners, labels]
+        return (small[owners] & (labels == PRESENT)).any(1)
 
     def holders(self, least: int) -> list[Holder]:
         """Each site, under the threshold that it would have if it were real; or else one pool."""
@@ -116,9 +132,14 @@ def _owners(cfg: Config, labels: np.ndarray, clients: int) -> np.ndarray:
             return rules.iid(len(labels), clients, rng)
         case "quantity":
             return rules.quantity_skew(len(labels), clients, partition.alpha, rng)
+        case "classes" if labels.ndim > 1:
+            raise FedQuadError(
+                "partition=classes gives a client only some classes, which images with several "
+                "labels don't allow: use partition=dirichlet with a small partition.alpha"
+            )
         case "classes":
             return rules.few_classes(labels, clients, partition.classes_per_client, rng)
-    return rules.label_skew(labels, clients, partition.alpha, rng)  # dirichlet, pooled
+    return rules.label_skew(strata(labels), clients, partition.alpha, rng)  # dirichlet, pooled
 
 
 def _sites(cfg: Config, dataset: Dataset) -> Split:

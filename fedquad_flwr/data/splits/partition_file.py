@@ -52,7 +52,7 @@ def load_split(path: Path, dataset: Dataset) -> SavedSplit:
             f"partition.path: {path} was made for other data (other images, order, size or range)"
         )
     owners = split.owners
-    if owners.dtype != np.int64 or owners.shape != dataset.train.labels.shape:
+    if owners.dtype != np.int64 or owners.shape != (len(dataset.train),):
         raise _not_a_split(path)
     if owners.min() < HELD_OUT or owners.max() >= split.clients:
         raise _not_a_split(path)

@@ -40,6 +40,10 @@ NO_LABELS = {"sex", "gender", "fold", "kfold", *USUAL["site"], *USUAL["split"], 
 MOST_SPLITS = 1000  # distinct cells, as in train_0, train_1...
 
 
+class NeedsManifest(FedQuadError):
+    """`data.columns` or `data.images` is set, but the data has no manifest."""
+
+
 @dataclass(frozen=True)
 class ManifestSettings:
     """How the user asks for manifests to be read."""
@@ -154,9 +158,8 @@ class Columns:
         if not found and self.named["label"] is None:
             flags = [i for i in self.free if self._flags(i) and self.table.header[i]]
             found = [i for i in self.headed(LIKELY["label"]) if not self._one_hot(flags, i)]
-            if not found and len(places := self._label_columns(flags)) > 1 + (
-                not self.table.headed
-            ):
+            fewest = 2 if self.table.headed else 3
+            if not found and len(places := self._label_columns(flags)) >= fewest:
                 return self._from_columns(places)
             found = found or self.headed(FINDINGS)
             if not self.table.headed:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.readers.folders import list_folders
 from fedquad_flwr.data.readers.listing import Listing
-from fedquad_flwr.data.readers.manifests.columns import ManifestSettings
+from fedquad_flwr.data.readers.manifests.columns import ManifestSettings, NeedsManifest
 from fedquad_flwr.data.readers.manifests.locate import Finder
 from fedquad_flwr.data.readers.manifests.manifest import join, read_parts
 from fedquad_flwr.data.readers.manifests.rows import Part
@@ -37,7 +37,7 @@ def list_folder(path: str, settings: ManifestSettings) -> Listing:
     if settings.need_manifest():
         if by_tables := _list_tables(tables, settings):
             return by_tables
-        raise FedQuadError(f"{path} holds no manifest, which data.columns and data.images are for")
+        raise NeedsManifest(f"{path} holds no manifest, which data.columns and data.images are for")
     try:
         by_folders = list_folders(root, settings.rules)
     except FedQuadError:
