@@ -9,7 +9,9 @@ import torch
 
 from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
 from fedquad_flwr.data.dataset import Dataset, some, sorted_names
+from fedquad_flwr.data.labels import class_counts
 from fedquad_flwr.data.load import load_dataset
+from fedquad_flwr.data.readers.manifests.columns import NeedsManifest
 from fedquad_flwr.data.readers.sources import find_source
 from fedquad_flwr.data.splits.calibration_images import SITE_MIN_CLASS_COUNT
 from fedquad_flwr.data.splits.holdout import hold_out
@@ -23,8 +25,6 @@ from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors, moved
 
 log = logging.getLogger(__name__)
-
-NO_MANIFEST = "data.columns and data.images are for"  # in the refusal of folders and .npz files
 
 
 class SiteHost:
@@ -88,11 +88,14 @@ class SiteHost:
     def own_dataset(self, task: Task) -> Dataset:
         """With its own classes. The server says how images are read, but never where they are."""
         asked, shape = task.cfg.data, task.spec or task.cfg.data
+        # This site's images may have one label each, while other sites' have several.
+        like_others = task.spec and (task.spec.target, asked.labels) == ("several", "auto")
         cfg = DataConfig(
             "custom", str(self.settings.data_path), shape.size, shape.channels, asked.test_fraction,
             columns=ColumnsConfig(**asdict(asked.columns) | self.settings.columns),
             images=self.settings.images,
             range=list(shape.range) if shape.range else None,
+            labels="several" if like_others else asked.labels,
             rules=asked.rules,
         )  # fmt: skip
         if repr(cfg) not in self._loaded:
@@ -126,9 +129,11 @@ class SiteHost:
     def _check(self, task: Task, dataset: Dataset) -> None:
         if task.spec and dataset.range and not task.spec.range:
             raise Refusal("its images aren't 8-bit, as those of all sites before round 1 were")
+        if task.spec and dataset.target != task.spec.target:
+            raise Refusal("its images have several labels each, as no site's had before round 1")
         if task.cfg.data.columns.label and "label" not in self.settings.columns:
             # Class names are sent, so a server could ask for a column of patients' names.
-            sizes = np.bincount(dataset.train.labels, minlength=len(dataset.classes))
+            sizes = class_counts(dataset.train.labels, len(dataset.classes))
             if np.median(sizes) < self.threshold(task).least:
                 raise Refusal(
                     "most values in data.columns.label are too rare to be sent as classes: "
@@ -140,5 +145,5 @@ def _has_manifest(cfg: DataConfig) -> bool:
     try:
         find_source(cfg)
     except FedQuadError as error:  # any other is about the manifest, and loading it will say so
-        return NO_MANIFEST not in str(error)
+        return not isinstance(error, NeedsManifest)
     return True

@@ -62,8 +62,8 @@ class Registry:
         self.left_out: dict[str, str] = {}  # those who could not join, and why
         self._ask_again: dict[int, float] = {}
 
-    def assemble(self) -> tuple[tuple[str, ...], int, int, np.ndarray, Range | None]:
-        """Wait for the sites. Returns their classes, image size, channels, moments and range."""
+    def assemble(self) -> tuple[tuple[str, ...], int, int, np.ndarray, Range | None, str]:
+        """Wait for the sites. Returns their classes, size, channels, moments, range and target."""
         wanted = self.cfg.clients or FEWEST_SITES
         nodes = _wait_for_nodes(self.link, wanted, self.cfg.faults.connect_timeout)
         found, asked = list[Hello](), dict[int, str]()
@@ -75,11 +75,14 @@ class Registry:
         size, channels = (max(each[key] for each in found) for key in ("size", "channels"))
         agreed = list(agreed_range(each["range"] for each in found))
         data = replace(self.cfg.data, size=size, channels=channels, range=agreed or None)
+        target = "several" if any(each["target"] == "several" for each in found) else "one"
+        if (target, data.labels) == ("several", "auto"):
+            data.labels = target
         self.cfg = replace(self.cfg, data=data)
         others = [
             each["node"]
             for each in found
-            if (each["size"], each["channels"]) != (size, channels)
+            if (each["size"], each["channels"], each["target"]) != (size, channels, target)
             or each["range"] not in ([], agreed)
         ]
         found = [each for each in found if each["node"] not in others]
@@ -97,7 +100,7 @@ class Registry:
         classes = sorted_names(name for each in found for name in each["classes"])
         check_count(len(classes), MAX_CLASSES, "classes")
         moments = np.array([each["moments"] for each in found], object).sum(0)  # cannot overflow
-        return classes, size, channels, moments, None if data.rules == 1 else tuple(agreed)
+        return classes, size, channels, moments, None if data.rules == 1 else tuple(agreed), target
 
     def reassemble(self, spec: ModelSpec, record: dict[str, Any]) -> None:
         """To resume, a quorum of the sites will do."""

@@ -26,7 +26,9 @@ class Rehearsal:
         # Our terms report the same on every visit. Others' may go by a client's state or images.
         terms = build_terms(cfg.method)
         self._reports_vary = any(not type(t).__module__.startswith("fedquad_flwr.") for t in terms)
-        labels = np.array([0, 0, 1, len(spec.classes) - 1])
+        labels = np.array([0, 0, 1, -1]) % len(spec.classes)
+        if spec.target == "several":
+            labels = np.eye(len(spec.classes), dtype=np.int8)[labels]
         shape = (len(labels), spec.size, spec.size, spec.channels)
         pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
         self._store = ImageStore(Images(pixels, labels), "cpu")

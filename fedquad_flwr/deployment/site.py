@@ -86,6 +86,7 @@ class Site:
             "size": size,
             "channels": channels,
             "range": list(dataset.range or ()),
+            "target": dataset.target,
             "moments": dataset.moments.tolist(),
             "train_images": len(host.images_of(task, dataset, 0)),
             "test_images": len(dataset.test),

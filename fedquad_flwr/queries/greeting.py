@@ -74,6 +74,7 @@ GREETING = Query("hello", "greeting", (
     _site("size", accepts=_whole(limits.MIN_SIZE, limits.MAX_SIZE)),
     _site("channels", accepts=_whole(1, limits.MAX_CHANNELS)),
     _site("range", accepts=_is_range),
+    _site("target", accepts=("one", "several").__contains__),
     _site("moments", accepts=_are_moments),
     _site("train_images", accepts=_whole(1)),
     _site("test_images", accepts=_whole(0)),
