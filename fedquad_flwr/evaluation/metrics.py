@@ -36,7 +36,7 @@ def count(
     There is always `confusion`. A `final` model, whose `spec` is calibrated, adds `images` and
     `gaps` over the `released` rows, and with two classes `histograms`. A class with fewer than
     `min_class_count` images has an empty histogram, since it would show single images. With
-    several labels an image, there are always `label_histograms`, under the same threshold.
+    several labels an image, each label always has `histograms`, under the same threshold.
     """
     classes = len(spec.classes)
     counts = {"confusion": confusion(labels, predicted_labels(classify, embeddings, spec), classes)}
@@ -44,7 +44,7 @@ def count(
         counts |= gap_sums(classify, spec, embeddings[released], labels[released])
     if spec.target == "several":
         found = torch.stack([*label_histograms(calibrated(classify(embeddings), spec), labels)])
-        counts["label_histograms"] = found * (found.sum(2, keepdim=True) >= min_class_count)
+        counts["histograms"] = found * (found.sum(2, keepdim=True) >= min_class_count)
     elif final and classes == 2:
         found = histograms(calibrated(classify(embeddings), spec), labels)
         counts["histograms"] = found * (found.sum(1, keepdim=True) >= min_class_count)
@@ -70,14 +70,14 @@ def summarise(
         }
         for measure in (accuracy, balanced_accuracy, per_class_accuracy)
     }
-    if "label_histograms" in counts:  # no image is of one class, so only `accuracy` has a meaning
-        summary |= {key: dict.fromkeys(PROTOCOLS) for key in summary.keys() - {"accuracy"}}
-        summary["auroc"] = auroc_by_label(spec.classes, counts["label_histograms"])
     if own is not None and not spec.head:
         summary["centres_accuracy"] = accuracy(own)
     if "gaps" in counts:
         summary["calibration_error"] = calibration_error(counts)
-    if "histograms" in counts:
+    if spec.target == "several":  # no image is of one class, so the means by class have no meaning
+        summary["balanced_accuracy"] = summary["per_class_accuracy"] = dict.fromkeys(PROTOCOLS)
+        summary["auroc"] = auroc_by_label(spec.classes, counts["histograms"])
+    elif "histograms" in counts:
         recall = per_class_accuracy(counts["confusion"])
         summary["binary"] = {
             "positive": spec.classes[positive],

@@ -158,7 +158,7 @@ SCORING = Query("score", "scoring", (
         "gaps", SUM, (ERROR_BINS,), sensitivity=ONE, signed=True, over="images", when=_is_final
     ),
     _covered("histograms", SUM, (2, BINS), sensitivity=1, when=_is_final_and_binary),
-    _counts("label_histograms", SUM, ("classes", 2, BINS), norm=math.inf, when=_has_several_labels),
+    _counts("histograms", SUM, ("classes", 2, BINS), norm=math.inf, when=_has_several_labels),
     Field("stored", EACH, accepts=_is_bool, when=_is_final),
 ))  # fmt: skip
 

@@ -12,7 +12,14 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from fedquad_flwr.config.limits import MAX_CHANNELS, MAX_IMAGES, MAX_LABEL_CELLS, MAX_PIXELS, MIN_SIZE, check_count
+from fedquad_flwr.config.limits import (
+    MAX_CHANNELS,
+    MAX_IMAGES,
+    MAX_LABEL_CELLS,
+    MAX_PIXELS,
+    MIN_SIZE,
+    check_count,
+)
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.readers.labels import check_labels
 from fedquad_flwr.data.readers.listing import Listing, Packed

@@ -6,6 +6,7 @@ An argument called `asked` is `data.labels`.
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ def from_matrix(
         notes.append(f"{unsure:,} labels are -1, uncertain: those are neither learned nor scored")
     odd = np.flatnonzero(((matrix == PRESENT).sum(1) != 1) | (matrix == UNKNOWN).any(1))
     if len(odd) and (asked == "one" or (asked == "auto" and len(odd) < SLIPS * len(matrix))):
-        ones = some([names[i] for i in np.flatnonzero(matrix[odd[0]] == PRESENT)]) or "no class"
+        ones = some([*compress(names, matrix[odd[0]] == PRESENT)]) or "no class"
         raise FedQuadError(
             f"{where(odd[0])} has a 1 under {ones}, while {len(matrix) - len(odd):,} of "
             f"{len(matrix):,} rows are one-hot. Give each row one 1 and no -1, or set "
@@ -83,8 +84,10 @@ def from_matrix(
     distinct, which = np.unique(matrix, axis=0, return_inverse=True)
     cells = [
         _BETWEEN * several
-        + _BETWEEN.join(_UNSURE * (row[i] == UNKNOWN) + names[i] for i in np.flatnonzero(row))
-        for row in distinct.astype(object)
+        + _BETWEEN.join(
+            _UNSURE * (mark == UNKNOWN) + names[i] for i, mark in enumerate(row) if mark
+        )
+        for row in distinct.tolist()
     ]
     return Cells([cells[row] for row in which.tolist()], several, notes)
 

@@ -200,13 +200,12 @@ class Columns:
     def _from_columns(self, places: list[int]) -> list[str]:
         table, matrix = self.table, np.empty((len(self.table.lines), len(places)), np.int8)
         for place, i in enumerate(places):
-            marks = {cell: MARKS.get(cell.lower()) for cell in set(table.columns[i])}
-            if odd := [cell for cell, mark in marks.items() if mark is None]:
+            if odd := [cell for cell in set(table.columns[i]) if cell.lower() not in MARKS]:
                 line = table.lines[table.columns[i].index(min(odd))]
                 raise FedQuadError(
                     f"line {line} has {min(odd)!r} under {table.header[i]!r}, not 1, 0 or -1"
                 )
-            matrix[:, place] = [marks[cell] for cell in table.columns[i]]
+            matrix[:, place] = [MARKS[cell.lower()] for cell in table.columns[i]]
         names = self.label_columns = [table.header[i] for i in places]
         found = from_matrix(names, matrix, self.settings.labels, lambda i: f"line {table.lines[i]}")
         self.free = [i for i in self.free if i not in places]
