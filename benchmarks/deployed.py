@@ -1,27 +1,52 @@
-"""Seconds per deployed round: FedQuad, or a Flower app that only imports torch and echoes a model.
+"""A deployed round of FedQuad, beside one of a stock Flower app that only echoes a model.
 
-    python benchmarks/deployed.py echo
-    python benchmarks/deployed.py fedquad
+    python benchmarks/deployed.py                       # every case, with both apps
+    python benchmarks/deployed.py fedquad --cases 3-sites
 
-Both run on the set-up of docs/deployment.md, with three sites on this machine.
+FedQuad runs under `fedquad server` and `fedquad site`, with training and masks. The echo runs on
+the set-up of docs/stock-supernodes.md. Both go through TLS and nginx, with all on this machine.
 """
 
 import argparse
 import json
+import os
+import re
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/deployment"))
 
-from real_sites import Federation, wait_for
+from real_sites import Federation, Program, Services, wait_for
 
-SITES = ("east", "north", "west")
-IMAGES = 500  # at each site, of 32 x 32 x 3
-MODEL_VALUES = 406_349  # the default network's, with ten classes
+
+class Case(NamedTuple):
+    sites: int
+    images: int  # at each site, of 32 x 32 x 3
+    values: int  # of the model
+    overrides: str = ""
+
+
+CASES = {
+    "3-sites": Case(3, 500, 406_349),  # the default network, with ten classes
+    "10-sites": Case(10, 500, 406_349),
+    "100-mb": Case(3, 100, 25_000_000, "model.backbone=wide.Wide"),
+}
+
+WIDE = """
+from torch import nn
+
+class Wide(nn.Sequential):
+    def __init__(self, channels, size):
+        super().__init__(nn.Flatten(), nn.Linear(channels * size * size, 7810), nn.ReLU())
+"""
 
 ECHO_PROJECT = """
 [project]
@@ -33,9 +58,9 @@ components = { serverapp = "echo:server", clientapp = "echo:client" }
 config = { overrides = "" }
 """
 
-# It polls as often as FedQuad does. Flower's own strategies look only every 3 s.
-ECHO_APP = f"""
-import time
+# It looks for replies every 0.2 s. Flower's own strategies look only every 3 s.
+ECHO_APP = """
+import json, time
 from pathlib import Path
 import torch
 from flwr.app import ArrayRecord, Message, RecordDict
@@ -53,43 +78,84 @@ def train(message, context):
 def main(grid, context):
     Path("runs/first").mkdir(parents=True)
     while True:
-        content = RecordDict(dict(model=ArrayRecord([torch.rand({MODEL_VALUES}).numpy()])))
-        messages = [Message(content, node, "train") for node in grid.get_node_ids()]
-        pending = set(grid.push_messages(messages))
+        content = RecordDict(dict(model=ArrayRecord([torch.rand(VALUES).numpy()])))
+        nodes = list(grid.get_node_ids())
+        pending = set(grid.push_messages([Message(content, node, "train") for node in nodes]))
         while pending:
             time.sleep(0.2)
             for reply in grid.pull_messages(pending):
                 assert reply.has_content()
                 pending.remove(reply.metadata.reply_to_message_id)
         with open("runs/first/metrics.jsonl", "a") as file:
-            print('{{"client_seconds": 0, "clients": [0, 1, 2]}}', file=file)
+            print(json.dumps(dict(client_seconds=0, clients=nodes, missing={})), file=file)
 """
 
 
-def write_site(folder: Path, seed: int) -> Path:
+def write_site(folder: Path, seed: int, count: int) -> Path:
     rng, path = np.random.default_rng(seed), folder / f"{seed}.npz"
-    images = rng.integers(256, size=(IMAGES, 32, 32, 3), dtype=np.uint8)
-    labels = np.arange(IMAGES) % 10
-    np.savez(path, train_images=images, train_labels=labels, test_images=images, test_labels=labels)
+    train, test = rng.integers(256, size=(2, count, 32, 32, 3), dtype=np.uint8)
+    labels = np.arange(count) % 10
+    np.savez(path, train_images=train, train_labels=labels, test_images=test, test_labels=labels)
     return path
 
 
-def measure(app: str, rounds: int, home: Path) -> dict[str, object]:
-    """From the end of one round to the end of the next. The first is left out."""
-    with Federation(home) as federation:
+@contextmanager
+def echo(case: Case, home: Path) -> Iterator[Program]:
+    (app := home / "echo").mkdir()
+    (app / "pyproject.toml").write_text(ECHO_PROJECT)
+    (app / "echo.py").write_text(ECHO_APP.replace("VALUES", str(case.values)))
+    with Federation(home, app=app) as federation:
         federation.open()
-        for seed, name in enumerate(SITES):
-            federation.add_site(name, write_site(home, seed))
-            federation.connect(name)
+        for number in range(case.sites):
+            federation.add_site(f"site{number}", home)
+            federation.connect(f"site{number}")
         for node in federation.nodes.values():
             node.says("SuperNode ID")
-        if app == "echo":
-            (home / "echo").mkdir()
-            (home / "echo/pyproject.toml").write_text(ECHO_PROJECT)
-            (home / "echo/echo.py").write_text(ECHO_APP)
-            federation.server.env["FEDQUAD"] = str(home / "echo")
-        run = federation.run("clients=3 rounds=1000 local.epochs=1 eval.every=0")
-        metrics, ends = federation.output / "metrics.jsonl", list[float]()
+        yield federation.run("")
+
+
+@contextmanager
+def fedquad(case: Case, home: Path) -> Iterator[Program]:
+    (home / "wide.py").write_text(WIDE)
+    path = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
+    with Services(home) as services:
+        services.server.env["PYTHONPATH"] = path
+        services.start_server()
+        sites = [f"site{number}" for number in range(case.sites)]
+        for number, name in enumerate(sites):
+            site = services.add_site(name, write_site(home, number, case.images))
+            with (site.folder / "site/site.toml").open("a") as file:
+                print('plugins = ["wide.Wide"]', file=file)
+            services.connect(name, PYTHONPATH=path)
+        settings = f"clients={case.sites} rounds=1000 local.epochs=1 eval.every=0 {case.overrides}"
+        yield services.train(f"{settings} output=runs/first")
+
+
+def used_so_far() -> list[float]:
+    """The time, the CPU seconds of all that we have started, and the bytes that nginx has read."""
+    cpu = wire = 0.0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            cpu += sum(process.cpu_times()[:4])  # with those of its children that have ended
+            wire += process.io_counters().read_chars if process.name() == "nginx" else 0
+    return [time.perf_counter(), cpu, wire]
+
+
+def peak_megabytes() -> dict[str, int]:
+    """Of the largest process of each kind."""
+    kinds = {"flower.supernode": "site", "flwr-serverapp": "serverapp", ".superlink": "superlink"}
+    peaks: dict[str, int] = {}
+    for process in psutil.Process().children(recursive=True):
+        for kind in (kinds[word] for word in kinds if word in " ".join(process.cmdline())):
+            [size] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            peaks[kind] = max(peaks.get(kind, 0), int(size) * 1024 // 10**6)
+    return peaks
+
+
+def measure(app: str, case: Case, rounds: int, home: Path) -> dict[str, object]:
+    """From the end of one round to the end of the next. The first is left out."""
+    metrics, ends = home / "server/runs/first/metrics.jsonl", list[list[float]]()
+    with {"echo": echo, "fedquad": fedquad}[app](case, home) as run:
 
         def another_round() -> bool:
             assert run.process.poll() is None, run.said
@@ -97,23 +163,33 @@ def measure(app: str, rounds: int, home: Path) -> dict[str, object]:
 
         while len(ends) <= rounds:
             wait_for(another_round, "a round")
-            ends.append(time.perf_counter())
-        lines = federation.lines()[1 : rounds + 1]
-    assert all(len(line["clients"]) == len(SITES) for line in lines)
-    training = np.mean([line["client_seconds"] / len(SITES) for line in lines])
-    seconds = np.diff(ends)
+            ends.append(used_so_far())
+        peaks = {"peak_mb": peak_megabytes()} if app == "fedquad" else {}
+    lines = list(map(json.loads, metrics.read_text().splitlines()[1 : rounds + 1]))
+    assert all(len(line["clients"]) == case.sites and not line["missing"] for line in lines)
+    seconds, cpu, wire = np.diff(ends, axis=0).T
     return {
-        "app": app,
-        "rounds": seconds.round(1).tolist(),
         "seconds": round(seconds.mean(), 2),
-        "training": round(training, 2),
-    }
+        "rounds": seconds.round(1).tolist(),
+        "training": round(np.mean([line["client_seconds"] for line in lines]) / case.sites, 2),
+        "cpu_seconds": round(cpu.mean(), 2),
+        "mb_through_nginx": round(wire.mean() / 1e6, 1),
+    } | peaks
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("app", choices=("echo", "fedquad"))
+    parser.add_argument("app", nargs="?", choices=("echo", "fedquad"), help="by default, both")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--images", type=int, help="at each site; with few, messages dominate")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(measure(args.app, args.rounds, Path(scratch))))
+    for name in args.cases:
+        case, seconds = CASES[name]._replace(images=args.images or CASES[name].images), []
+        for app in [args.app] if args.app else ["echo", "fedquad"]:
+            with tempfile.TemporaryDirectory() as scratch:
+                found = measure(app, case, args.rounds, Path(scratch))
+            print(json.dumps({"case": name, "app": app} | found), flush=True)
+            seconds.append(found["seconds"])
+        if not args.app:
+            print(f"{name}: FedQuad is {np.divide(*seconds):.1f} times as fast", flush=True)
