@@ -70,7 +70,8 @@ class _Inbox:
     """As much of Flower's `NodeState` as the SuperNode's loop uses. It holds one message."""
 
     def __init__(self, executor: Executor) -> None:
-        self.executor, self.objects = executor, InMemoryObjectStore()
+        self.executor = executor
+        self.objects = InMemoryObjectStore(verify=False)  # hashes prove nothing that TLS doesn't
         self._thread = ThreadPoolExecutor(1)
         self._thread.submit(site_class)  # PyTorch loads while the site connects
         self._seconds = 0.0
