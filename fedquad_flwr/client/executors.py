@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fedquad_flwr.client.device import keep_freed_memory
 from fedquad_flwr.client.recorder import Recorder
 from fedquad_flwr.evaluation.threads import use_threads
+from fedquad_flwr.models.inherited import inherit
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
@@ -37,8 +38,11 @@ def threads(count: int, each: int) -> ThreadPoolExecutor:
 class Replicas:
     """The resident models of one run: as many as are ever in use at once."""
 
-    def __init__(self, spec: ModelSpec, seed: int, device: str, bf16: bool) -> None:
-        self._network = initial_network(spec, seed)  # a frozen backbone comes from here
+    def __init__(
+        self, spec: ModelSpec, seed: int, device: str, bf16: bool, inherited: bytes = b""
+    ) -> None:
+        # Frozen layers come from here, and so does the start of local ones.
+        self._network = inherit(initial_network(spec, seed), inherited)
         self.spec, self._device, self._bf16 = spec, device, bf16
         self._idle: list[Replica] = []
         self._lock = threading.Lock()

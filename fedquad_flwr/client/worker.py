@@ -16,6 +16,7 @@ from fedquad_flwr.client.progress import Progress
 from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.client.streams import Streams
 from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.models.inherited import bytes_in
 from fedquad_flwr.queries.messages import Reply, Task
 from fedquad_flwr.queries.respond import Release
 from fedquad_flwr.tensors import moved, under
@@ -55,7 +56,9 @@ class Worker:
         runtime = task.cfg.runtime
         seed = task.cfg.seed if task.spec and task.spec.needs_seed else 0  # so that runs share them
         with self._lock:
-            return self._replicas(task.spec, seed, runtime.device, runtime.precision == "bf16")
+            return self._replicas(
+                task.spec, seed, runtime.device, runtime.precision == "bf16", bytes_in(task.tensors)
+            )
 
     def _attend_all(self, task: Task, release: Release) -> Reply:
         runtime, work, order = task.cfg.runtime, WORK[task.kind], self._order(task)

@@ -14,7 +14,7 @@ CIRCUMSTANCES = {
 }
 # Where its inputs are. They may move, since a run knows them by their content.
 LOCATIONS = {"data.path", "data.images", "partition.path"}
-PATHS = (*sorted(LOCATIONS), "data.cache", "output", "resume")
+PATHS = (*sorted(LOCATIONS), "data.cache", "output", "resume", "model.init")
 HARDWARE = {"runtime.threads", "runtime.device", "runtime.precision"}
 # A run chooses these for itself where they are null or `auto`.
 FILLED_IN = HARDWARE | {"clients", "eval.calibration_share"}

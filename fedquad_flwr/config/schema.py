@@ -156,6 +156,7 @@ class PartitionConfig(Section):
 class ModelConfig(Section):
     backbone: Annotated[str, _BACKBONE, "the network under the embedding"] = "cnn"
     embedding: Annotated[int, between(1, 8192), "the embedding's length"] = 128
+    init: Annotated[str | None, "an earlier run or model file to start from"] = None
     frozen: Annotated[bool, "leave the backbone untrained"] = False
     bn_momentum: Annotated[float, SHARE, "per step; the paper's 4 passes give 1 - 0.9^4"] = 0.3439
     whiten: Annotated[bool, "start from a first layer that whitens the clients' patches"] = False

@@ -9,6 +9,7 @@ from fedquad_flwr.deployment.registry import Registry
 from fedquad_flwr.deployment.scorer import RemoteScorer
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.aggregation import check_no_way_around
+from fedquad_flwr.federation.earlier import EarlierModel
 from fedquad_flwr.federation.model import initial_replica, model_spec
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def set_up_deployment(
-    cfg: Config, link: Link, record: dict[str, Any] | None
+    cfg: Config, link: Link, record: dict[str, Any] | None, earlier: EarlierModel | None = None
 ) -> tuple[RemoteClients, RemoteScorer, Replica]:
     """Waits for the sites. `record` is the registry's, from a resumed run's checkpoint."""
     if cfg.eval.local_models:
@@ -36,5 +37,7 @@ def set_up_deployment(
         registry.reassemble(spec, record)
     else:
         spec = registry.spec = model_spec(cfg, *registry.assemble())
+        if earlier:
+            spec = registry.spec = earlier.continued(spec)
     population = RemoteClients(cfg, registry, spec)
     return population, RemoteScorer(population), initial_replica(spec, cfg.seed)

@@ -41,6 +41,7 @@ class Scorer(ABC):
             )
         self.cfg, self.positive = cfg, 1 if name is None else classes.index(name)
         self.traffic: dict[str, int] = {}  # the bytes that scoring has sent, `down` and `up`
+        self.known_calibration: dict[str, Any] | None = None  # of a model that has one already
 
     @abstractmethod
     def evaluate(
@@ -82,6 +83,8 @@ class Scorer(ABC):
         uncalibrated = fit(no_confidence_sums()) | {"source": None, "images": 0}
         if not self.cfg.eval.calibrate:
             return uncalibrated
+        if self.known_calibration:
+            return self.known_calibration
         if reserved >= FEWEST:
             held_out = held_out and not self.cfg.eval.validation
             source, sums = "held-out images" if held_out else "validation images", measure(None)

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from fedquad_flwr.client.encoding import Decoder
 from fedquad_flwr.client.transforms import build_transforms
+from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import with_calibration
 from fedquad_flwr.federation.aggregation import check_round_size
 from fedquad_flwr.federation.closed_form import whiten, with_read_out
+from fedquad_flwr.federation.earlier import EarlierModel
 from fedquad_flwr.federation.local_layers import with_mean_local_layers
 from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.round import ServerState, play_round
@@ -51,8 +53,13 @@ class Server:
     client_states: ClientStates = field(default_factory=dict[int, Tensors])
     notes: dict[str, Any] = field(default_factory=dict)  # plain values
     kept: Tensors = field(default_factory=dict)  # such as the best round's weights
+    earlier: EarlierModel | None = None  # the model of `model.init`
 
     def __post_init__(self) -> None:
+        if self.earlier:
+            self.population.inherited = self.earlier.load_into(self.replica)
+        elif self.population.cfg.model.init:
+            raise FedQuadError("model.init needs a run with a folder, as `fedquad train` makes")
         self.initial = self.replica.weights()
         self.state.weights = self.state.weights or self.initial
         self._whole: dict[int, tuple[Replica, dict[str, int]]] = {}  # of one round, by its number
@@ -126,6 +133,9 @@ class Server:
         """From the best round under early stopping, else the last. Real sites get their copy."""
         chosen = self.model(under("best", self.kept) or self.state.weights)
         model, traffic = with_read_out(self.population, chosen, self.notes.get("trained", []))
+        if self.earlier and not self.state.round:
+            model = self.earlier.unchanged(chosen, self.population.cfg.seed)
+            self.scorer.known_calibration = self.earlier.calibration(model.network.spec.target)
         # A solved classifier has an embedding of its own, in which nothing has moved.
         previous = self.kept.get("centres") if model is chosen else None
         evaluation = self.scorer.evaluate(model, True, previous, self._unseen())
@@ -151,8 +161,9 @@ class Server:
             )
 
     def _unseen(self) -> list[int]:
-        """The clients that never trained. A checkpoint of format 1 may not know them."""
-        if self.state.round and "trained" not in self.notes:
+        """The clients that never trained. A checkpoint of format 1 may not know them, and
+        any client may have trained an earlier model."""
+        if self.earlier or (self.state.round and "trained" not in self.notes):
             return []
         return np.setdiff1d(
             np.flatnonzero(self.population.sizes), self.notes.get("trained", [])

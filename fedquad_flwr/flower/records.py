@@ -98,7 +98,8 @@ def printable(reason: object) -> str:
 def _settings(cfg: Config) -> dict[str, Any]:
     """The server's paths are nobody else's business."""
     data = replace(cfg.data, path=None, images=None, cache=None)
-    return asdict(replace(cfg, data=data, output=None, resume=None))
+    model = replace(cfg.model, init=None)
+    return asdict(replace(cfg, data=data, model=model, output=None, resume=None))
 
 
 def _packed(tensors: Tensors) -> tuple[ArrayRecord, dict[str, Any]]:

@@ -61,6 +61,7 @@ def settings_of(run: Run) -> Settings:
     settings |= {"classes": _listed(run.classes), "sites": _listed(run.site_names)}
     settings["eval.positive_class"] = lookup(run.summary, "binary", "positive")
     settings["data.id"] = run.data_id and "+".join(each[:8] for each in run.data_id.split("+"))
+    settings["model.init_id"] = (run.summary.get("init_id") or "")[:8] or None
     if not run.data_id and not is_published(settings):
         settings["data.pixels"] = run.pixel_moments  # the best that is left to tell its data by
     if settings.get("partition.name") == "iid":
@@ -177,7 +178,7 @@ def priority(key: str) -> tuple[int, bool, str]:
         return HEADLINE.index(key) - len(HEADLINE), False, key
     if key == "mode":
         return 0, False, key
-    if key in ("data.id", "data.pixels"):
+    if key in ("data.id", "data.pixels", "model.init_id"):
         return 2, True, key
     derived = key in OBSERVED or key.startswith("method.terms")
     return 3 if derived else 1, not key.endswith(".name"), key

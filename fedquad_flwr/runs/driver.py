@@ -23,6 +23,7 @@ from fedquad_flwr.files import replacing_together
 from fedquad_flwr.methods.build import check_terms
 from fedquad_flwr.queries.messages import Link
 from fedquad_flwr.runs.checkpoint import Checkpoint
+from fedquad_flwr.runs.earlier_file import keep_copy, read_copy
 from fedquad_flwr.runs.final_model import results_of, save_final_model
 from fedquad_flwr.runs.folder import CONFIG, MODEL, SUMMARY, RunFolder
 from fedquad_flwr.runs.identity import deployed_data_id, simulated_data_id
@@ -48,6 +49,7 @@ def drive(cfg: Config, link: Link, label: str = "") -> dict[str, Any]:
     with folder.held():
         if not cfg.resume:
             folder.check_free()
+            keep_copy(cfg, folder)
             folder.write_config(cfg)
         else:
             mode = "simulation" if link.simulated else "deployment"
@@ -146,16 +148,23 @@ class _Run:
         """Settings that a run has trained with are not called into question."""
         cfg, checkpoint, record = self.cfg, self.checkpoint, self.checkpoint.population
         stored: Any = (checkpoint.state, checkpoint.clients, checkpoint.notes, checkpoint.kept)
+        earlier = None
+        if cfg.model.init:
+            earlier, self.facts["init_id"] = read_copy(self.folder)
         if not record:
             check_terms(cfg.method)
         if not self.link.simulated:
             if not record:
                 refuse_partition_of_sites(cfg.partition)
-            return Server(*set_up_deployment(cfg, self.link, record), *stored)
+            return Server(
+                *set_up_deployment(cfg, self.link, record, earlier), *stored, earlier=earlier
+            )
         split = split_clients(cfg, load_dataset(cfg.data))
         if split.by_site and cfg.partition.name != "saved" and not record:
             refuse_partition_of_sites(cfg.partition)
-        server = Server(*set_up_simulation(cfg, split, self.link, record), *stored)
+        server = Server(
+            *set_up_simulation(cfg, split, self.link, record, earlier), *stored, earlier=earlier
+        )
         self.facts["data_id"] = simulated_data_id(cfg, split.dataset)
         return server
 

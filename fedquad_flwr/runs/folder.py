@@ -23,6 +23,7 @@ from fedquad_flwr.runs import FORMAT
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 MODEL, CHECKPOINT, ANALYSIS = "model.safetensors", "checkpoint.safetensors", "analysis.npz"
 CLIENTS = "clients"
+INIT = "init.safetensors"  # a copy of the model that `model.init` names
 _OURS = (CONFIG, METRICS, SUMMARY, MODEL, CHECKPOINT, ANALYSIS, CLIENTS, "report.html")
 
 
@@ -127,6 +128,18 @@ class RunFolder:
         with (self.path / METRICS).open("a+b") as file:
             file.seek(0)
             file.truncate(sum(map(len, islice(file, rounds))))
+
+
+def model_path(run: str | os.PathLike[str]) -> Path:
+    """The model file in a run's folder, or else `run` itself."""
+    path = Path(run).expanduser()
+    if path.is_dir() and not (path / MODEL).is_file():
+        if status := RunFolder(path).summary().get("status"):
+            raise FedQuadError(f"{run} has no model yet ({status}): wait, or `fedquad resume` it")
+        raise FedQuadError(f"{run} holds no {MODEL}: name the folder of one finished run")
+    if not path.exists():
+        raise FedQuadError(f"{run} does not exist")
+    return path / MODEL if path.is_dir() else path
 
 
 def client_file(folder: Path, client: int | str, version: int) -> Path:

@@ -11,6 +11,7 @@ from fedquad_flwr.config.schema import Config, Job
 from fedquad_flwr.data.splits.partition_file import with_saved_rules
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import numbered
+from fedquad_flwr.runs.earlier_file import with_earlier_model
 from fedquad_flwr.runs.folder import CONFIG, RunFolder, new_folder
 from fedquad_flwr.runs.preflight import preflight
 from fedquad_flwr.runs.recognition import StoredRuns, settings_key
@@ -19,7 +20,7 @@ from fedquad_flwr.runs.resuming import has_ended, resumed
 
 def place_run(job: Job, outputs: Path) -> Config:
     """The job's settings with `output` set, or those of the run that it resumes."""
-    cfg = resumed(job) if job.cfg.resume else with_saved_rules(job.cfg)
+    cfg = resumed(job) if job.cfg.resume else with_saved_rules(with_earlier_model(job))
     preflight(replace(job, cfg=cfg))
     if cfg.resume:
         return cfg
@@ -50,7 +51,7 @@ def place_in(root: Path, jobs: list[Job], common: set[str]) -> list[Config]:
         raise FedQuadError("a sweep takes no `resume`: to go on, run it again with its `output`")
     if (root / CONFIG).exists():
         raise FedQuadError(f"output={root} holds a single run: choose another folder for a sweep")
-    jobs = [replace(job, cfg=with_saved_rules(job.cfg)) for job in jobs]
+    jobs = [replace(job, cfg=with_saved_rules(with_earlier_model(job))) for job in jobs]
     for job in jobs:
         preflight(job)
     stored, taken = StoredRuns(root), {path.parent for path in root.glob("*/*")}

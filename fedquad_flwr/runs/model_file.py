@@ -38,6 +38,18 @@ def read_spec(path: Path) -> ModelSpec:
     return _read(path)[0]
 
 
+def read_weights(path: Path) -> tuple[ModelSpec, Tensors]:
+    """The spec, and the tensors with any `centres`. It too needs no backbone's code."""
+    spec, tensors, _ = _read(path)
+    rows = (len(spec.classes), spec.embedding)
+    shapes = {"head.weight": rows, "head.bias": rows[:1]} if spec.head else {}
+    shapes |= {"centres": rows} if "centres" in tensors else {}
+    with _blaming(path, NOT_WHOLE):
+        if any(tensors[name].shape != shape for name, shape in shapes.items()):
+            raise ValueError("its classifier doesn't fit its classes")
+    return spec, tensors
+
+
 def load_model(path: Path, backbone: str | None = None) -> tuple[Network, Tensor | None, str]:
     """The network in evaluation mode, its class centres, and the precision it was scored in.
 

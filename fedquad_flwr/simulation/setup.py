@@ -5,6 +5,7 @@ from typing import Any
 from fedquad_flwr.client.device import choose_device, choose_precision
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.splits.partition import Split
+from fedquad_flwr.federation.earlier import EarlierModel
 from fedquad_flwr.federation.model import initial_replica, model_spec
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.queries.messages import Link
@@ -13,7 +14,11 @@ from fedquad_flwr.simulation.scorer import PooledScorer
 
 
 def set_up_simulation(
-    cfg: Config, split: Split, link: Link, record: dict[str, Any] | None = None
+    cfg: Config,
+    split: Split,
+    link: Link,
+    record: dict[str, Any] | None = None,
+    earlier: EarlierModel | None = None,
 ) -> tuple[VirtualClients, PooledScorer, Replica]:
     """`record` is the population's, from the checkpoint of a run that goes on."""
     dataset = split.dataset
@@ -21,6 +26,8 @@ def set_up_simulation(
     spec = model_spec(
         cfg, dataset.classes, size, channels, dataset.moments, dataset.range, dataset.target
     )
+    if earlier:
+        spec = earlier.continued(spec, dataset.unseen_classes)
     scorer = PooledScorer(cfg, split)
     # The server of a cluster may have other hardware than its workers.
     device = "cpu" if cfg.runtime.device == "cpu" else choose_device("auto")

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedquad_flwr.cli import main
+from fedquad_flwr.runs.folder import RunFolder
 from tools.local_grid import LocalGrid
 
 SIMULATED = (
@@ -153,6 +154,14 @@ def test_resume_at_sites_with_their_stored_state(
     assert_goes_on_as_then(fedquad, name, read_run(copy), then)
     for site in ("east", "west"):
         assert read_run(sites / site / name).model == read_run(copy).model
+
+
+@pytest.mark.parametrize("name", ["readout", "headless", "16-bit"])
+def test_a_new_run_starts_from_its_model(fedquad, name, then, drive):
+    data = RunFolder(f"runs/{name}").config().data
+    start = ("data=custom", f"data.path={data.path}", "clients=3", "eval.scores=[head]")
+    run = drive(*start, f"model.init=runs/{name}", "rounds=0")
+    assert_same_predictions(fedquad("predict", run.path, then["images"]), then["predict"], 1e-4)
 
 
 def test_a_saved_split_serves_a_new_run(fedquad, drive, read_run):

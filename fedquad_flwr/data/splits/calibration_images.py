@@ -77,6 +77,7 @@ def choose_share(cfg: Config, sizes: np.ndarray, reserved: int, spare: int) -> f
     `sizes` holds each client's images, `reserved` counts the validation images, and `spare`
     those that a tenth would be.
     """
-    if reserved >= FEWEST or spare < FEWEST or leaves_out(cfg, sizes, min(spare, PLENTY)):
+    if reserved >= FEWEST or spare < FEWEST:
         return 0.0
-    return TENTH
+    # A client that this run leaves out may have trained the model that it starts from.
+    return 0.0 if not cfg.model.init and leaves_out(cfg, sizes, min(spare, PLENTY)) else TENTH
