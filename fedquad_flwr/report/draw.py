@@ -43,9 +43,10 @@ def embeddings(axes: Axes, run: Run) -> None:
     points, labels = run.array("embeddings").astype(np.float64), run.array("labels")
     points = np.pad(points - points.mean(0), ((0, 0), (0, 1)))  # one dimension is drawn too
     flat = points @ np.linalg.eigh(points.T @ points)[1][:, [-1, -2]]
-    for index in range(min(len(run.classes), len(COLOURS))):
+    classes = [*run.classes, *["no label"] * run.several_labels]
+    for index in range(min(len(classes), len(COLOURS))):
         x, y = flat[labels % len(COLOURS) == index].T
-        name = entry(run.classes[index], 16) if len(run.classes) <= len(COLOURS) else None
+        name = entry(classes[index], 16) if len(classes) <= len(COLOURS) else None
         axes.plot(x, y, "o", ms=3, mew=0, alpha=0.7, c=colour(index), label=name, rasterized=True)
     axes.set(xticks=[], yticks=[])
 

@@ -23,7 +23,8 @@ def embeddings(runs: Titled, which: str = "") -> Iterator[Plot]:
             draw.embeddings(axes, run)
             draw.describe(axes, title)
         add_legend(figure)
-        caption = f"Test images on the first two principal components, coloured by class. {which}"
+        by = "their rarest label" if runs[0][1].several_labels else "class"
+        caption = f"Test images on the first two principal components, coloured by {by}. {which}"
         yield Plot("embeddings", "The embeddings in two dimensions", caption, figure)
 
 

@@ -6,12 +6,22 @@ from pathlib import Path
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.report import draw, run_figures
 from fedquad_flwr.report.canvas import Plot, add_legend, drawing, panels
+from fedquad_flwr.report.label_table import label_table
 from fedquad_flwr.report.page import Page, Section
 from fedquad_flwr.report.runs import Run, lookup, read_run
 from fedquad_flwr.report.settings import applicable, settings_of
 from fedquad_flwr.report.site_table import site_table
 from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, absence, shared
-from fedquad_flwr.report.study_tables import ACCURACY, BINARY, CALIBRATION, CENTRES, RETRIEVAL
+from fedquad_flwr.report.study_tables import (
+    ACCURACY,
+    ALL_RIGHT,
+    BINARY,
+    CALIBRATION,
+    CENTRES,
+    MEAN_AUROC,
+    RETRIEVAL,
+    Measure,
+)
 from fedquad_flwr.report.table import Table
 
 
@@ -26,6 +36,7 @@ def run_page(run: Run) -> Page:
     scores = [*run_figures.embeddings(alone), *run_figures.confusion(alone)]
     clients = [*run_figures.split(alone), *run_figures.participation(alone)]
     sections = [
+        Section("Labels", [label_table([group], ["AUROC"])] if run.several_labels else []),
         Section("Sites", list(site_table(group, "Accuracy by site (%)"))),
         Section("Training", plots=[*_training(group), *_geometry(group)]),
         Section("The final model", plots=scores),
@@ -46,10 +57,12 @@ def _number(run: Run, *path: str | int, digits: int = 2) -> str:
 
 
 def _cards(run: Run) -> Iterator[tuple[str, str, str]]:
-    scores = {measure.title: measure.path for measure in ACCURACY}
-    for name, path in (scores | {"Inter/intra ratio": ("embedding", "separation")}).items():
-        floor = lookup(run.summary, "untrained", *path)
-        yield name, _number(run, *path), "" if floor is None else f"untrained: {floor:.2f}"
+    all_right = Measure("Images with all labels right (%)", ("accuracy", "head"))
+    scores = [MEAN_AUROC, all_right] if run.several_labels else ACCURACY
+    for each in (*scores, Measure("Inter/intra ratio", ("embedding", "separation"))):
+        floor = lookup(run.summary, "untrained", *each.path)
+        remark = "" if floor is None else f"untrained: {floor:.{each.digits}f}"
+        yield each.title, _number(run, *each.path, digits=each.digits), remark
     if lookup(run.summary, *CENTRES.path) is not None:
         yield CENTRES.title, _number(run, *CENTRES.path), "in place of a head"
     if binary := run.summary.get("binary"):
@@ -81,16 +94,20 @@ def _calibration(run: Run) -> str:
 def _training(group: Group) -> Iterator[Plot]:
     if not group.runs[0].metrics:
         return
-    figure, (accuracy, loss) = panels(2, size=(4.5, 2.1))
+    several = bool(group.curve(*MEAN_AUROC.path))
+    figure, (accuracy, loss, *auroc) = panels(2 + several, size=(3 if several else 4.5, 2.1))
+    for axes in auroc:
+        draw.line(axes, group.curve(*MEAN_AUROC.path), "head", 0)
+        draw.describe(axes, "mean AUROC", "round")
     for index, (key, name) in enumerate(PROTOCOLS.items()):
         draw.line(accuracy, group.curve("accuracy", key), name, index)
-    draw.line(accuracy, group.curve("validation"), "validation", 3)
+    draw.line(accuracy, group.curve("validation"), "validation" + " (mean AUROC)" * several, 3)
     draw.line(accuracy, group.curve(*CENTRES.path), "class centres", 4)
     draw.describe(accuracy, "accuracy (%)", "round")
     draw.line(loss, group.curve("loss"), "training loss", 9)
     draw.describe(loss, "loss", "round")
     add_legend(figure)
-    caption = "Scored every eval.every rounds, and after the last."
+    caption = "Scored every eval.every rounds, and after the last." + f" {ALL_RIGHT}" * several
     if any(0 in group.curve("accuracy", key) for key in PROTOCOLS):
         caption += " Round 0 is the untrained network."
     yield Plot("learning", "Learning curves", caption, figure)
@@ -112,7 +129,7 @@ def _geometry(group: Group) -> Iterator[Plot]:
 
 
 def _by_class(run: Run) -> Iterator[Table]:
-    if not run.summary.get("per_class_accuracy"):
+    if not run.summary.get("per_class_accuracy") or run.several_labels:
         return
     rows = [
         [name, *(_number(run, "per_class_accuracy", key, index) for key in PROTOCOLS)]

@@ -63,8 +63,14 @@ class Run:
             return f"unfinished: {len(self.metrics)} of {self.config['rounds']} rounds"
         return None
 
+    @property
+    def several_labels(self) -> bool:
+        return "auroc" in self.summary
+
     def asked_for(self, protocol: str) -> bool:
-        return protocol in json.loads(self.config["eval.scores"])
+        """kNN and the probe pick one class, so they can't score several labels."""
+        possible = protocol == "head" or not self.several_labels
+        return possible and protocol in json.loads(self.config["eval.scores"])
 
     @cached_property
     def data_id(self) -> str | None:

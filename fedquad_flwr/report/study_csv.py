@@ -32,6 +32,8 @@ def _numbers(group: Group) -> Iterator[tuple[str, str, Stat | None]]:
         for index, name in enumerate(group.runs[0].classes):
             stat = group.stat("per_class_accuracy", protocol, index)
             yield f"per_class_accuracy.{protocol}", name, stat
+    for label in group.runs[0].classes:
+        yield "auroc.labels", label, group.stat("auroc", "labels", label, "auroc")
     for site in group.sites:
         for path in (FEDERATED, ALONE, ALONE_ON_ALL):
             yield ".".join(("sites", *path)), site, site_accuracy(group, site, path)

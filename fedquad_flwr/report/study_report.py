@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from fedquad_flwr.report.canvas import drawing
+from fedquad_flwr.report.label_table import label_tables
 from fedquad_flwr.report.output import FIGURES, write_files
 from fedquad_flwr.report.page import Page, Section
 from fedquad_flwr.report.paper import paper_tables
@@ -23,6 +24,7 @@ from fedquad_flwr.report.study_tables import (
     CALIBRATION,
     CENTRES,
     EMBEDDING,
+    MEAN_AUROC,
     RETRIEVAL,
     following_table,
     left_out_table,
@@ -38,6 +40,8 @@ class StudyReport:
     def __init__(self, study: Study, whole_paper: bool) -> None:
         self.study = study
         self.accuracy = [
+            *measure_tables(study, [MEAN_AUROC]),
+            *label_tables(study),
             *measure_tables(study, [*ACCURACY, CENTRES, *BINARY]),
             *measure_tables(study, [CALIBRATION]),
             *site_tables(study),

@@ -47,12 +47,14 @@ BINARY = [
     Measure("Sensitivity (%)", ("binary", "sensitivity")),
     Measure("Specificity (%)", ("binary", "specificity")),
 ]
+MEAN_AUROC = Measure("Mean AUROC over the labels", ("auroc", "mean"), 3)
+ALL_RIGHT = "An image counts as right if all its labels are."
 CALIBRATION = Measure("Calibration error (%)", ("calibration_error",))
 RETRIEVAL = [
     Measure("Recall@1 (%)", ("retrieval", "recall_at_1")),
     Measure("MAP@R (%)", ("retrieval", "map_at_r")),
 ]
-MEASURES = [*ACCURACY, CENTRES, *BALANCED, *EMBEDDING, *BINARY, CALIBRATION, *RETRIEVAL]
+MEASURES = [*ACCURACY, CENTRES, *BALANCED, *EMBEDDING, *BINARY, MEAN_AUROC, CALIBRATION, *RETRIEVAL]
 
 
 def measure_tables(study: Study, measures: list[Measure]) -> Iterator[Table]:
@@ -100,7 +102,10 @@ def _pivot(study: Study, measure: Measure, columns: list[list[Group]], keys: lis
     if measure in BINARY:
         title += f", positive class: {groups[0].settings[POSITIVE]}"
     context = shared(groups, besides=["data.name", *study.approach_keys, *keys])
-    return Table(title, ["method", *header], rows + floors, footer=len(floors), context=context)
+    note = ALL_RIGHT if measure in ACCURACY and groups[0].runs[0].several_labels else ""
+    return Table(
+        title, ["method", *header], rows + floors, note, footer=len(floors), context=context
+    )
 
 
 def networks(study: Study, groups: list[Group]) -> Iterator[tuple[str, list[Group]]]:

@@ -76,7 +76,7 @@ def _files_source(path: Path, channels: int | None, settings: ManifestSettings) 
         if settings.need_manifest():
             raise NeedsManifest(f"data.columns and data.images are for manifests, not {path}")
         read = partial(list_npz, path, channels, settings.rules, settings.labels)
-        return Source(_stamp([str(path)]), read)
+        return Source(files_stamp([str(path)]), read)
     if path.name.lower().endswith(SUFFIXES) or not path.is_file():
         raise FedQuadError(f"{path} is not {KINDS}")
     return _listed(list_manifest(path, settings))
@@ -92,9 +92,9 @@ def _official_source(cfg: DataConfig) -> Source:
     given, archive = Path(cfg.path), ARCHIVES[cfg.name]
     path = next(filter(Path.exists, (given / archive.folder, given / archive.file)), given)
     if path.is_file() and path.suffix in (".gz", ".tgz", ".tar", ".zip"):
-        return Source(_stamp([str(path)]), partial(read, path))
+        return Source(files_stamp([str(path)]), partial(read, path))
     if not tiny and any((path / name).is_file() for name in ("batches.meta", "meta")):
-        return Source(_stamp(sorted(map(str, path.iterdir()))), partial(read, path))
+        return Source(files_stamp(sorted(map(str, path.iterdir()))), partial(read, path))
     return _files_source(path, cfg.channels, ManifestSettings.of(cfg))
 
 
@@ -102,10 +102,10 @@ def _listed(listing: Listing) -> Source:
     """A source whose pictures are files."""
     columns = (listing.labels, listing.splits, listing.sites or [], listing.groups or [])
     text = repr((columns, sorted(listing.untested), listing.notes))
-    return Source(_stamp(map(str, listing.pictures()), text), lambda: listing)
+    return Source(files_stamp(map(str, listing.pictures()), text), lambda: listing)
 
 
-def _stamp(paths: Iterable[str], text: str = "") -> str:
+def files_stamp(paths: Iterable[str], text: str = "") -> str:
     digest = hashlib.sha256(text.encode())
     for path in paths:
         try:
