@@ -10,6 +10,7 @@ from fedquad_flwr.config.unused import TERMS_WITH_PARTNERS
 _SET_BY_MIGRATION = {"data.rules", "eval.calibrate", "method.first_visit"}
 # The other keys that format 1 lacks. Their defaults mean what it did.
 _ADDED = {
+    "data.test_sites",
     *("data.columns", "data.images", "data.labels", "data.range", "data.unseen_classes"),
     *("eval.scores", "eval.calibration_share", "runtime.memory", "model.init"),
     *("aggregator", "aggregator_settings", "transforms", "transform_settings", "faults.poisoned"),

@@ -115,6 +115,9 @@ class DataConfig(Section):
     unseen_classes: Annotated[
         float, BELOW_ONE, "the share of the classes, the last by name, kept for retrieval scores"
     ] = 0.0
+    test_sites: Annotated[list[str], "sites that are only tested on, as [NAME,NAME]"] = field(
+        default_factory=list
+    )
     cache: Annotated[str | None, "the folder for decoded images; null: the user's cache"] = None
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     images: Annotated[str | None, "a manifest's images; null: at or under its own folder"] = None
@@ -131,6 +134,8 @@ class DataConfig(Section):
             yield f"data.labels={self.labels} can't be set under data.rules=1"
         if self.rules == 1 and self.unseen_classes:
             yield "data.unseen_classes can't be set under data.rules=1"
+        if self.rules == 1 and self.test_sites:
+            yield "data.test_sites can't be set under data.rules=1"
 
 
 def check_shape(size: int, channels: int) -> None:

@@ -23,6 +23,7 @@ from fedquad_flwr.data.pixel_file import PixelFile
 from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.splits.assignment import assign_splits, rows_by_site
 from fedquad_flwr.data.splits.copies import find_copies
+from fedquad_flwr.data.splits.tested_sites import as_test_images, tested_rows, to_choose_a_shape
 from fedquad_flwr.data.splits.unseen import set_apart, unseen_rows
 from fedquad_flwr.errors import FedQuadError
 
@@ -42,11 +43,15 @@ def build(
         raise FedQuadError("data.unseen_classes needs one label an image, and these have several")
     wanted, pixel_range = np.ones(len(listing.labels), bool), None
     unseen = unseen_rows(listing.labels, cfg.unseen_classes)
+    tested = tested_rows(listing, cfg.test_sites)
+    listing = as_test_images(listing, tested)
     if cfg.rules == 1:
         masks, groups, notes = assign_splits(listing, cfg.test_fraction)
         masks.pop("val", None)
         wanted = masks["train"] | masks["test"]
-    size, channels = choose_shape(listing, cfg.size, cfg.channels, cfg.rules)
+    size, channels = choose_shape(
+        to_choose_a_shape(listing, tested), cfg.size, cfg.channels, cfg.rules
+    )
     _check_room(folder, int(wanted.sum()) * size * size * channels)
     log.info(f"Decoding {wanted.sum():,} images to {size} x {size} x {channels}, once")
 
@@ -57,9 +62,10 @@ def build(
         else:
             pixel_range = tuple(map(float, cfg.range or ()))
             stored = _decode(listing, wanted, pixels, pixel_range, folder)
+            ignored = unseen if tested.all() else unseen | tested
             if not stored["deep"].any():
                 pixel_range = ()
-            elif not pixel_range and (pixel_range := _measured_range(listing, stored, unseen)):
+            elif not pixel_range and (pixel_range := _measured_range(listing, stored, ignored)):
                 log.info("Decoding them again, now that their range of values is known")
                 _decode(listing, wanted, pixels, pixel_range, folder)
             copies = None if published else find_copies(pixels, stored)
@@ -103,12 +109,12 @@ def _decode(
     return stored
 
 
-def _measured_range(listing: Listing, stored: np.ndarray, unseen: np.ndarray) -> Range:
+def _measured_range(listing: Listing, stored: np.ndarray, ignored: np.ndarray) -> Range:
     """The range of pixel values, agreed as real sites would: each measures its deep training
-    images, or without any its other deep ones. Those of `unseen` classes don't count."""
+    images, or without any its other deep ones. The `ignored` ones don't count."""
     training, ranges = np.array(listing.splits) == "train", []
     for rows in rows_by_site(listing).values():
-        deep = rows[stored["deep"][rows] & ~unseen[rows]]
+        deep = rows[stored["deep"][rows] & ~ignored[rows]]
         own = stored[deep[training[deep]] if training[deep].any() else deep]
         ranges.append(own_range(own["extent"], own["fractions"]))
     return agreed_range(ranges)

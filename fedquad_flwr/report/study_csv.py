@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fedquad_flwr.report.context import context
-from fedquad_flwr.report.site_table import ALONE, ALONE_ON_ALL, FEDERATED, site_accuracy
+from fedquad_flwr.report.site_table import SITE_SCORES, site_accuracy
 from fedquad_flwr.report.study import PROTOCOLS, Group, Stat, Study
 from fedquad_flwr.report.study_tables import MEASURES, POSITIVE
 
@@ -35,5 +35,5 @@ def _numbers(group: Group) -> Iterator[tuple[str, str, Stat | None]]:
     for label in group.runs[0].classes:
         yield "auroc.labels", label, group.stat("auroc", "labels", label, "auroc")
     for site in group.sites:
-        for path in (FEDERATED, ALONE, ALONE_ON_ALL):
+        for path in SITE_SCORES:
             yield ".".join(("sites", *path)), site, site_accuracy(group, site, path)
