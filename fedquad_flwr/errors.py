@@ -14,6 +14,10 @@ class CannotResume(FedQuadError):
     """A failure that resuming the run would only repeat."""
 
 
+class NoRoom(FedQuadError):
+    """What would be written is more than the caller allows."""
+
+
 class Interrupted(FedQuadError):
     """The user, or Flower, stopped the run."""
 

@@ -25,13 +25,13 @@ from fedquad_flwr.data.splits.assignment import assign_splits, rows_by_site
 from fedquad_flwr.data.splits.copies import find_copies
 from fedquad_flwr.data.splits.tested_sites import as_test_images, tested_rows, to_choose_a_shape
 from fedquad_flwr.data.splits.unseen import set_apart, unseen_rows
-from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.errors import FedQuadError, NoRoom
 
 log = logging.getLogger(__name__)
 
 
 def build(
-    listing: Listing, cfg: DataConfig, folder: Path, published: bool
+    listing: Listing, cfg: DataConfig, folder: Path, published: bool, room: float
 ) -> tuple[str, list[str]]:
     """Fill the empty `folder`. Returns a digest of its content, and notes for the user.
 
@@ -52,7 +52,7 @@ def build(
     size, channels = choose_shape(
         to_choose_a_shape(listing, tested), cfg.size, cfg.channels, cfg.rules
     )
-    _check_room(folder, int(wanted.sum()) * size * size * channels)
+    _check_room(folder, int(wanted.sum()) * size * size * channels, room)
     log.info(f"Decoding {wanted.sum():,} images to {size} x {size} x {channels}, once")
 
     # The split depends on the pixels, so all images go to one file first.
@@ -176,7 +176,9 @@ def _moments(pixels: np.ndarray) -> np.ndarray:
     return np.stack([count, *(each.sum(0, np.int64).sum(0) for each in (total, squares))])
 
 
-def _check_room(folder: Path, needed: int) -> None:
+def _check_room(folder: Path, needed: int, room: float) -> None:
+    if needed > room:
+        raise NoRoom(f"the decoded images need {needed / 1e9:.2f} GB, more than is allowed")
     if needed > (free := shutil.disk_usage(folder).free):
         raise FedQuadError(
             f"the decoded images need {needed / 1e9:.2f} GB, and {folder.parent} has"

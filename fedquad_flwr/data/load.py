@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import shutil
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -23,21 +24,24 @@ log = logging.getLogger(__name__)
 VERSION = 3  # raise it when the same files would be decoded or split differently
 
 
-def load_dataset(cfg: DataConfig) -> Dataset:
-    """The data set. Its folder is named for its content, wherever and whenever that was read."""
+def load_dataset(cfg: DataConfig, room: float = math.inf) -> Dataset:
+    """The data set. Its folder is named for its content, wherever and whenever that was read.
+
+    Raises `NoRoom` if it would have to decode more than `room` bytes of images.
+    """
     cfg.check("data.")
     if cfg.path:
         path = Path(cfg.path).expanduser()
         # A manifest that is a link keeps its place, because its paths start there.
         path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
         cfg = replace(cfg, path=str(path))
-    dataset = _cached(cfg, find_source(cfg))
+    dataset = _cached(cfg, find_source(cfg), room)
     if cfg.range and not dataset.range:
         log.info("data.range changes nothing here: 8-bit images keep their pixels")
     return replace(dataset, range=None) if cfg.rules == 1 else dataset
 
 
-def _cached(cfg: DataConfig, source: Source) -> Dataset:
+def _cached(cfg: DataConfig, source: Source, room: float) -> Dataset:
     entry = _entry(cfg)
     for folder in (entry.parents[1], entry.parent):
         folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -57,7 +61,7 @@ def _cached(cfg: DataConfig, source: Source) -> Dataset:
     with held:
         with suppress(LookupError):
             return _look_up(entry, source)
-        _add(entry, source, cfg)
+        _add(entry, source, cfg, room)
         return _look_up(entry, source)
 
 
@@ -82,7 +86,7 @@ def _look_up(entry: Path, source: Source) -> Dataset:
     return dataset
 
 
-def _add(entry: Path, source: Source, cfg: DataConfig) -> None:
+def _add(entry: Path, source: Source, cfg: DataConfig, room: float) -> None:
     from fedquad_flwr.data.build import build  # loads Pillow, which a cached start doesn't need
 
     published = cfg.name in PUBLISHED or tiny_imagenet.is_original(Path(str(cfg.path)))
@@ -90,7 +94,7 @@ def _add(entry: Path, source: Source, cfg: DataConfig) -> None:
     shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
     partial.mkdir(0o700)
     try:
-        digest, notes = build(source.read(), cfg, partial, published)
+        digest, notes = build(source.read(), cfg, partial, published, room)
         folder = entry.parents[1] / digest
         with FileLock(entry.with_name("publish.lock")):  # another path may hold the same images
             try:
