@@ -12,6 +12,7 @@ _SET_BY_MIGRATION = {"data.rules", "eval.calibrate", "method.first_visit"}
 _ADDED = {
     "data.test_sites",
     *("data.columns", "data.images", "data.labels", "data.range", "data.unseen_classes"),
+    "data.windows",
     *("eval.scores", "eval.calibration_share", "runtime.memory", "model.init"),
     *("aggregator", "aggregator_settings", "transforms", "transform_settings", "faults.poisoned"),
 }

@@ -125,7 +125,14 @@ class DataConfig(Section):
         str, one_of("auto", "one", "several", "words"), "an image has; words: parted by spaces"
     ] = "auto"
     range: Annotated[list[float] | None, RANGE, "the values that become black and white"] = None
+    windows: Annotated[
+        bool | None, "show a DICOM by its own window; null: unless data.range is set"
+    ] = None
     rules: Annotated[int, between(1, 2), "how files are read; a run of FedQuad 0.2 keeps 1"] = 2
+
+    @property
+    def own_windows(self) -> bool:
+        return self.range is None if self.windows is None else self.windows
 
     def conflicts(self) -> Iterator[str]:
         if self.rules == 1 and self.range:

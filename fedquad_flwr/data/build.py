@@ -23,6 +23,7 @@ from fedquad_flwr.data.pixel_file import PixelFile
 from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.splits.assignment import assign_splits, rows_by_site
 from fedquad_flwr.data.splits.copies import find_copies
+from fedquad_flwr.data.splits.patients import with_patients
 from fedquad_flwr.data.splits.tested_sites import as_test_images, tested_rows, to_choose_a_shape
 from fedquad_flwr.data.splits.unseen import set_apart, unseen_rows
 from fedquad_flwr.errors import FedQuadError, NoRoom
@@ -58,16 +59,18 @@ def build(
     # The split depends on the pixels, so all images go to one file first.
     with closing(PixelFile(folder / "train_pixels.npy", (size, size, channels))) as pixels:
         if cfg.rules == 1:
-            _decode(listing, wanted, pixels, None, folder)
+            _decode(listing, wanted, pixels, None, False, folder)
         else:
             pixel_range = tuple(map(float, cfg.range or ()))
-            stored = _decode(listing, wanted, pixels, pixel_range, folder)
+            stored = _decode(listing, wanted, pixels, pixel_range, cfg.own_windows, folder)
             ignored = unseen if tested.all() else unseen | tested
             if not stored["deep"].any():
                 pixel_range = ()
             elif not pixel_range and (pixel_range := _measured_range(listing, stored, ignored)):
                 log.info("Decoding them again, now that their range of values is known")
-                _decode(listing, wanted, pixels, pixel_range, folder)
+                _decode(listing, wanted, pixels, pixel_range, cfg.own_windows, folder)
+            if cfg.columns.group is None:
+                listing = with_patients(listing, stored["ids"])
             copies = None if published else find_copies(pixels, stored)
             masks, groups, notes = assign_splits(listing, cfg.test_fraction, copies)
             masks = set_apart(masks, unseen)
@@ -94,12 +97,17 @@ def build(
 
 
 def _decode(
-    listing: Listing, wanted: np.ndarray, pixels: PixelFile, pixel_range: Range | None, folder: Path
+    listing: Listing,
+    wanted: np.ndarray,
+    pixels: PixelFile,
+    pixel_range: Range | None,
+    windows: bool,
+    folder: Path,
 ) -> np.ndarray:
     """Write the wanted images, and return how each was stored."""
     stored = np.zeros(wanted.sum(), STORED)
     pictures = compress(listing.pictures(), wanted)
-    batches = decoded(pictures, *pixels.shape[1:], pixel_range, give_up=True)
+    batches = decoded(pictures, *pixels.shape[1:], pixel_range, give_up=True, windows=windows)
     try:
         for batch in with_progress(batches, len(stored), "Decoding"):
             pixels.write(int(batch.rows[0]), batch.pixels)

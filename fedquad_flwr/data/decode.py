@@ -17,27 +17,29 @@ STORED = np.dtype(
     [
         ("area", np.int64),  # its pixels before resizing
         ("lossy", bool),
-        ("deep", bool),  # not 8-bit; the fields below are of deep images only
+        ("deep", bool),  # not 8-bit; the next two fields are of deep images only
         ("extent", np.float64, 2),
         ("fractions", bool),
+        ("ids", np.int64, 2),  # of any DICOM image: `Samples.patient_and_study`
     ]
 )
 
 
 def decode(
-    picture: Picture, size: int, channels: int, pixel_range: Range | None = ()
+    picture: Picture, size: int, channels: int, pixel_range: Range | None = (), windows: bool = True
 ) -> np.ndarray:
     """The picture as a viewer shows it, stretched to (size, size, channels).
 
     `pixel_range` is a model's `spec.range`: the stored values that are black and white in an
     image that isn't 8-bit. If it is empty such an image is shown by its own values, and if it is
-    None by its sample type, as format-1 models were trained.
+    None by its sample type, as format-1 models were trained. With `windows`, its `spec.windows`,
+    a DICOM image that has a window of its own is shown by that instead.
     """
-    return _decode(picture, size, channels, pixel_range)[0]
+    return _decode(picture, size, channels, pixel_range, windows)[0]
 
 
 def decode_all(
-    pictures: Sequence[Picture], size: int, channels: int, pixel_range: Range | None
+    pictures: Sequence[Picture], size: int, channels: int, pixel_range: Range | None, windows: bool
 ) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
     """A batch's pixels, how each was STORED, and by position what is wrong with unreadable ones."""
     pixels = np.zeros((len(pictures), size, size, channels), np.uint8)
@@ -45,7 +47,7 @@ def decode_all(
     faults = {}
     for i, picture in enumerate(pictures):
         try:
-            pixels[i], stored[i] = _decode(picture, size, channels, pixel_range)
+            pixels[i], stored[i] = _decode(picture, size, channels, pixel_range, windows)
         except Exception as error:  # the readers raise every kind on a damaged file
             faults[i] = _cause(error)
     return pixels, stored, faults
@@ -78,7 +80,7 @@ def as_array(image: Image.Image) -> np.ndarray:
 
 
 def _decode(
-    picture: Picture, size: int, channels: int, pixel_range: Range | None
+    picture: Picture, size: int, channels: int, pixel_range: Range | None, windows: bool
 ) -> tuple[np.ndarray, tuple]:
     content = picture.content if isinstance(picture, Packed) else picture
     if isinstance(content, np.ndarray):
@@ -87,16 +89,17 @@ def _decode(
     if pixel_range is None:
         found = read_by_type(content, size)
     else:
-        found = content if isinstance(content, np.ndarray) else read_file(content, size)
+        found = content if isinstance(content, np.ndarray) else read_file(content, size, windows)
     if isinstance(found, Image.Image):
-        stored = (found.width * found.height, is_lossy(found), False, 0, False)
+        stored = (found.width * found.height, is_lossy(found), False, 0, False, 0)
         return _from_image(found, size, channels), stored
     if isinstance(found, np.ndarray):
         values = np.atleast_3d(found)
         found = (
             with_alpha(values) if values.shape[2] == 4 and channels in (1, 3) else Samples(values)
         )
-    return _from_samples(found, size, channels, pixel_range or ())
+    pixels, how = _from_samples(found, size, channels, pixel_range or ())
+    return pixels, (*how, found.patient_and_study)
 
 
 def _check_array(values: np.ndarray) -> None:
@@ -166,5 +169,5 @@ def _flattened(image: Image.Image, mode: str) -> Image.Image:
 
 def _cause(error: Exception) -> str:
     if isinstance(error, UnidentifiedImageError):
-        return "damaged, or not a PNG, JPEG, TIFF, BMP, GIF, WebP, AVIF, PNM or JPEG 2000 image"
+        return "damaged, or not a PNG, JPEG, TIFF, BMP, GIF, WebP, AVIF, PNM, JPEG 2000 or DICOM"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__

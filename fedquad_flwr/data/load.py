@@ -30,6 +30,7 @@ def load_dataset(cfg: DataConfig, room: float = math.inf) -> Dataset:
     Raises `NoRoom` if it would have to decode more than `room` bytes of images.
     """
     cfg.check("data.")
+    cfg = replace(cfg, windows=cfg.own_windows)
     if cfg.path:
         path = Path(cfg.path).expanduser()
         # A manifest that is a link keeps its place, because its paths start there.

@@ -43,6 +43,7 @@ def model_spec(
         std,
         range=range_,
         target=target,
+        windows=cfg.data.own_windows,
         backbone_size=None if cfg.data.rules == 1 else fitted_size(model.backbone, size, channels),
         local_layers=cfg.layers("local"),
         frozen_layers=cfg.layers("frozen"),

@@ -22,6 +22,7 @@ class ModelSpec:
     power: float = 1.0  # each logit's distance from the largest is raised to it, to calibrate
     local_layers: tuple[str, ...] = ()  # patterns of the layers that each client has its own of
     frozen_layers: tuple[str, ...] = ()  # and of those that never change, beside a frozen backbone
+    windows: bool = True  # a DICOM image with a window of its own is shown by that, not by `range`
     target: str = "one"  # an image has "one" of the classes, or "several": any number of them
 
     @property

@@ -6,6 +6,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from fedquad_flwr.data.images.dicom_start import is_dicom
 from fedquad_flwr.data.images.samples import Samples, with_alpha
 
 # Named, because Pillow would hand some other formats (EPS) to an outside program.
@@ -16,9 +17,16 @@ TIFF_STARTS, JPEG_START = (b"II", b"MM"), b"\xff\xd8"
 JPEG2000_SIZE = b"\xff\x4f\xff\x51"  # after these markers, byte 38 is the depth less one
 
 
-def read_file(content: str | bytes, size: int) -> Image.Image | Samples:
-    """`content` is a path or a file's bytes, and `size` the side that it will be resized to."""
+def read_file(content: str | bytes, size: int, windows: bool = True) -> Image.Image | Samples:
+    """`content` is a path or a file's bytes, and `size` the side that it will be resized to.
+
+    `windows` says whether a DICOM is shown by its own window.
+    """
     with opened(content) as file:
+        if is_dicom(file):
+            from fedquad_flwr.data.images.dicom import read_dicom
+
+            return read_dicom(file, windows)
         if _start(file) in TIFF_STARTS:
             from fedquad_flwr.data.images.tiff import read_tiff
 
@@ -42,6 +50,10 @@ def read_file(content: str | bytes, size: int) -> Image.Image | Samples:
 def file_shape(content: str | bytes) -> tuple[int, ...]:
     """Height, width and channels, from the header."""
     with opened(content) as file:
+        if is_dicom(file):
+            from fedquad_flwr.data.images.dicom import dicom_shape
+
+            return dicom_shape(file)
         if _start(file) in TIFF_STARTS:
             from fedquad_flwr.data.images.tiff import tiff_shape
 

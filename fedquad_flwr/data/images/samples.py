@@ -13,6 +13,7 @@ class Samples(NamedTuple):
     inverted: bool = False  # the lowest value is white
     orientation: int = 1  # as EXIF numbers them
     missing: np.ndarray | None = None  # like `values`: where the file says that it has no data
+    patient_and_study: tuple[int, int] = (0, 0)  # digests of a DICOM's ids; 0 if it has none
 
 
 def with_alpha(values: np.ndarray) -> Samples:

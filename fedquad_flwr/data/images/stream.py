@@ -56,13 +56,16 @@ def decoded(
     channels: int,
     pixel_range: Range | None = (),
     give_up: bool = False,
+    windows: bool = True,
 ) -> Iterator[DecodedBatch]:
     """Yield the pictures that can be read, then raise one error that names those that can't.
 
     Reading stops early if the first MOST_UNREADABLE all fail, or with `give_up` once so many have.
     """
     count = max(1, min(BATCH_IMAGES, BATCH_BYTES // (size * size * channels)))
-    work = partial(decode_all, size=size, channels=channels, pixel_range=pixel_range)
+    work = partial(
+        decode_all, size=size, channels=channels, pixel_range=pixel_range, windows=windows
+    )
     start, unreadable = 0, []
     for batch, (pixels, stored, faults) in parallel_map(work, _batched(pictures, count)):
         names = [_name(picture, start + i) for i, picture in enumerate(batch)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.readers.split_names import UNLABELLED, split_in, split_of, splits_of
-from fedquad_flwr.data.readers.walk import Folder
+from fedquad_flwr.data.readers.walk import SUFFIXES, Folder
 from fedquad_flwr.errors import FedQuadError
 
 LAYOUTS = "CLASS/, train/CLASS/, SITE/CLASS/ or SITE/train/CLASS/"
@@ -32,7 +32,9 @@ def list_folders(root: Folder, rules: int) -> Listing:
         loose += site.images + [i for _, part in parts if part is not site for i in part.images]
         for split, part in parts:
             for folder in _classes(part, certain=part is not site):
-                images = folder.all_images()
+                images = [
+                    i for i in folder.all_images() if rules > 1 or i.lower().endswith(SUFFIXES)
+                ]
                 paths += images
                 deeper += [folder.path] if folder.folders else []
                 listing.labels += [_name(folder)] * len(images)

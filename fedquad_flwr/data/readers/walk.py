@@ -1,20 +1,25 @@
 """Finding the image files in a folder."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fedquad_flwr.config.limits import MAX_IMAGES
 from fedquad_flwr.data.dataset import canonical, sorted_names
+from fedquad_flwr.data.images.dicom_start import is_dicom
 from fedquad_flwr.errors import FedQuadError
 
 READABLE = ".png .jpg .jpeg .jpe .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .pnm .jp2"
+READABLE += " .dcm .dicom"
 # Images too, so they are reported as unreadable instead of being passed over in silence.
-UNREADABLE = ".dcm .dicom .nii .nii.gz .mha .nrrd .svs .heic .heif .jxl .dng .cr2 .nef"
+UNREADABLE = ".nii .nii.gz .mha .nrrd .svs .heic .heif .jxl .dng .cr2 .nef"
 SUFFIXES = tuple(f"{READABLE} {UNREADABLE}".split())
 CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 CLUTTER |= {"lost+found", "Thumbs.db", "desktop.ini"}
+DICOM_INDEX = re.compile(r"(?i)DICOMDIR\b")
+MAYBE_DICOM = re.compile(r"(?is)[^.]*|.*\.(\d+|ima|dic)")  # such as IM0001, or a UID
 
 MAX_DEPTH = 64
 MAX_FILES = 2 * MAX_IMAGES  # an image may have a file of notes beside it
@@ -113,7 +118,9 @@ def scan(path: str, strict: bool = True) -> tuple[list[str], list[str], list[str
                 continue
             if entry.is_dir():
                 folders.append(entry.path)
-            elif entry.name.lower().endswith(SUFFIXES):
+            elif DICOM_INDEX.match(entry.name):
+                continue
+            elif entry.name.lower().endswith(SUFFIXES) or _holds_dicom(entry):
                 images.append(entry.path)
             elif strict and entry.is_symlink() and not entry.is_file():  # perhaps to a class
                 raise FedQuadError(f"{entry.path} is a link that leads nowhere")
@@ -122,3 +129,11 @@ def scan(path: str, strict: bool = True) -> tuple[list[str], list[str], list[str
     rank = {name: i for i, name in enumerate(sorted_names(folders))}
     folders.sort(key=lambda folder: (rank[canonical(folder)], folder))
     return sorted(images, key=canonical), folders, sorted(strays)
+
+
+def _holds_dicom(entry: os.DirEntry[str]) -> bool:
+    """Scanners often give their files no suffix, so those are known by their content."""
+    if not (MAYBE_DICOM.fullmatch(entry.name) and entry.is_file() and os.access(entry, os.R_OK)):
+        return False
+    with open(entry, "rb") as file:  # noqa: PTH123 (pathlib takes several times as long)
+        return is_dicom(file)

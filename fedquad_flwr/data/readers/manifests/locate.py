@@ -109,7 +109,8 @@ class Finder:
     def _by_stem(self) -> dict[str, list[str]]:
         found = defaultdict(list)
         for path in walk_images(self.root, strict=False):
-            found[_loose(path.rpartition(os.sep)[2].rpartition(".")[0])].append(path)
+            name = path.rpartition(os.sep)[2]
+            found[_loose(name.rpartition(".")[0] if has_suffix(name) else name)].append(path)
         return found
 
     def _ending(self, parts: list[str]) -> list[str]:
