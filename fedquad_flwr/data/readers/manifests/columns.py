@@ -217,12 +217,16 @@ class Columns:
 
     def splits(self) -> list[str] | None:
         """Each row's split. A column of train and test is the split, whatever its heading."""
-        found, header, columns = self.usual("split"), self.table.header, self.table.columns
-        if not found and self.named["split"] is None and self.settings.rules > 1:
-            found = [i for i in self.free if self._speaks_of_splits(i)]
+        found, header, columns = self.split_columns(), self.table.header, self.table.columns
         for i in found:
             columns[i] = self._as_splits(header[i], columns[i])
         return self.take("split", found)
+
+    def split_columns(self) -> list[int]:
+        found = self.usual("split")
+        if not found and self.named["split"] is None and self.settings.rules > 1:
+            return [i for i in self.free if self._speaks_of_splits(i)]
+        return found
 
     def _speaks_of_splits(self, i: int) -> bool:
         heading, cells = self.table.header[i], set(self.table.columns[i])

@@ -7,9 +7,11 @@ from pathlib import Path
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.readers.labels import check_labels, check_not_splits, check_spelling
 from fedquad_flwr.data.readers.listing import Listing
+from fedquad_flwr.data.readers.manifests.beside import group_by_folders, split_by_lists
 from fedquad_flwr.data.readers.manifests.columns import Columns, ManifestSettings
 from fedquad_flwr.data.readers.manifests.header import read_table
 from fedquad_flwr.data.readers.manifests.locate import Finder
+from fedquad_flwr.data.readers.manifests.long_form import one_row_each, with_label_columns
 from fedquad_flwr.data.readers.manifests.rows import Part, Rows, read_paths, read_rows
 from fedquad_flwr.data.readers.manifests.sheets import NoManifest, Sheet, read_sheets
 from fedquad_flwr.data.readers.several_labels import LabelLists, separator_note, several_labels
@@ -56,12 +58,14 @@ def _part(
     name = f"{path}, sheet {sheet.name!r}" if sheet.name else str(path)
     with _blamed(name):
         table = read_table(sheet, settings.headings("path"), settings.headings("label"), finder)
-        columns = Columns(table, settings)
+        columns = Columns(with_label_columns(table, finder), settings)
         columns.notes += sheet.notes
         paths = columns.paths(finder)
         labels = columns.labels() if labelled else []
+        if labelled and settings.rules > 1:
+            paths, labels = one_row_each(columns, paths, labels)
     split = split_in(sheet.name) or split_in(path.stem) or split_of(path.parent.name)
-    return Part(name, split, finder, columns, paths, labels)
+    return Part(name, path.parent, split, finder, columns, paths, labels)
 
 
 def join(parts: list[Part]) -> Listing:
@@ -105,7 +109,13 @@ def join(parts: list[Part]) -> Listing:
             check_not_splits("site", cells.get("site", ()))
     paths, sites, groups = cells["path"], cells.get("site"), cells.get("group")
     labels, splits = cells["label"], cells["split"]
-    return Listing(lambda: paths, labels, splits, sites, groups, notes=notes, several=several)
+    listing = Listing(lambda: paths, labels, splits, sites, groups, notes=notes, several=several)
+    if several and not groups and settings.named.group is None:
+        group_by_folders(listing)
+    if several and set(splits) == {"train"} and settings.named.split is None:
+        with _blamed(parts[0].name):
+            split_by_lists(listing, parts[0].folder)
+    return listing
 
 
 def _several_labels(parts: list[Part]) -> LabelLists | None:
@@ -127,8 +137,8 @@ def _check_once(rows: Rows, name: str, seen: dict[str, tuple[str, int]]) -> None
             raise FedQuadError(f"line {line} lists {file!r}, and so does line {first} of {table}")
         if first != line:
             raise FedQuadError(
-                f"lines {first} and {line} both list {file!r}: give each image one row, with"
-                " several labels written as a|b"
+                f"lines {first} and {line} both list {file!r}: give each image one row, or set"
+                " data.labels=several if each row is one of its labels"
             )
 
 

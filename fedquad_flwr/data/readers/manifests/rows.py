@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from itertools import compress
+from pathlib import Path
 from typing import NamedTuple
 
 from fedquad_flwr.data.dataset import canonical, some
@@ -29,6 +30,7 @@ class Part:
     """One sheet of one file, with its path and label columns found."""
 
     name: str
+    folder: Path  # of its file
     split: str | None  # what its sheet, file or folder is named for
     finder: Finder
     columns: Columns
