@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fedquad_flwr.evaluation.enrolled import with_enrolled
 from fedquad_flwr.evaluation.probe import fit_probe
 from fedquad_flwr.evaluation.products import linear
 from fedquad_flwr.evaluation.threads import side_by_side, single_threaded_ops
@@ -22,10 +23,13 @@ Classifier = Callable[[Tensor], Tensor]  # embeddings to logits
 
 def classifier(network: Network, centres: Tensor | None) -> Classifier:
     """The model's own: the head, or else nearness to the class centres. It isn't calibrated."""
-    if network.head is not None:
+    spec = network.spec
+    if network.head is not None and not spec.enrolled:
         return network.head
     assert centres is not None
-    return partial(centre_logits, centres=centres.to(network.mean.device))
+    centres = centres.to(network.mean.device)
+    trained: Classifier = network.head or partial(centre_logits, centres=centres)
+    return (lambda z: with_enrolled(trained(z), z, centres, spec)) if spec.enrolled else trained
 
 
 def headless_labels(

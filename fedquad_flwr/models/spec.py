@@ -24,6 +24,13 @@ class ModelSpec:
     frozen_layers: tuple[str, ...] = ()  # and of those that never change, beside a frozen backbone
     windows: bool = True  # a DICOM image with a window of its own is shown by that, not by `range`
     target: str = "one"  # an image has "one" of the classes, or "several": any number of them
+    unknown_below: float | None = None  # an image with no logit as high is of an unknown class
+    enrolled: tuple[int, ...] = ()  # the last classes weren't trained: each one's number of images
+    enrolled_scale: float = 0.0  # turns their cosines into logits
+
+    @property
+    def trained_classes(self) -> int:
+        return len(self.classes) - len(self.enrolled)
 
     @property
     def built_in(self) -> bool:
