@@ -18,6 +18,8 @@ COMMANDS = {
     "predict": "label images with a trained model",
     "evaluate": "score a finished run again",
     "embed": "write the embeddings of images",
+    "search": "find the images of a gallery that are nearest to a query",
+    "enrol": "add classes to a model from a few images each",
     "export": "write a model as ONNX",
     "check": "read a site's data and say what is there",
     "server": "set up and run the server of real sites",

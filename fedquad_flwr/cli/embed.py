@@ -1,17 +1,15 @@
 """Write the embeddings of images. Prints CSV: path, z0, z1, ..."""
 
-import io
 from pathlib import Path
 
 from fedquad_flwr.cli.model_command import model_parser, standard_output
-from fedquad_flwr.files import write_atomically
 from fedquad_flwr.spreadsheets import write_rows
 
 
 def main(argv: list[str]) -> None:
-    parser = model_parser("embed", __doc__, paths=True)
+    parser = model_parser("embed", __doc__, paths="PATH")
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE.npz", help="write `paths` and `embeddings` here"
+        "-o", "--output", type=Path, metavar="FILE.npz", help="store them here, exactly"
     )
     args = parser.parse_args(argv)
     if args.output and args.output.suffix != ".npz":
@@ -20,18 +18,15 @@ def main(argv: list[str]) -> None:
         parser.error(f"{args.output} exists: delete it, or choose another name")
     if args.output and not args.output.parent.is_dir():
         parser.error(f"there is no folder {args.output.parent}")
-    import numpy as np
-
     from fedquad_flwr.client.device import keep_freed_memory
     from fedquad_flwr.inference import load
     from fedquad_flwr.inference.inputs import pictures
+    from fedquad_flwr.inference.stored_embeddings import save_embeddings
 
     keep_freed_memory()
     model = load(args.run, backbone=args.backbone)
     if args.output:
-        paths, embeddings = model.embed(args.paths)
-        np.savez(content := io.BytesIO(), paths=paths, embeddings=embeddings)
-        write_atomically(args.output, content.getvalue())
+        save_embeddings(args.output, model, *model.embed(args.paths))
         return
     spec = model.network.spec
     batches = model.embedded(pictures(args.paths, spec.channels))

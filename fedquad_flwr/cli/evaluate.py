@@ -7,7 +7,7 @@ from fedquad_flwr.cli.model_command import model_parser, standard_output
 
 
 def main(argv: list[str]) -> None:
-    parser = model_parser("evaluate", __doc__, paths=False)
+    parser = model_parser("evaluate", __doc__, paths=None)
     parser.add_argument(
         "path", metavar="PATH", nargs="?", type=Path, help="class folders, a manifest or an .npz"
     )
@@ -18,8 +18,6 @@ def main(argv: list[str]) -> None:
     from fedquad_flwr.inference.evaluate import evaluate
 
     keep_freed_memory()
-    result = evaluate(
-        load(args.run, backbone=args.backbone), Path(args.run), args.path, args.positive
-    )
+    result = evaluate(load(args.run, backbone=args.backbone), args.path, args.positive)
     with standard_output() as out:
         print(json.dumps(result, indent=2, ensure_ascii=False), file=out)

@@ -6,7 +6,7 @@ from fedquad_flwr.cli.model_command import model_parser
 
 
 def main(argv: list[str]) -> None:
-    parser = model_parser("export", __doc__, paths=False)
+    parser = model_parser("export", __doc__, paths=None)
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE.onnx", help="by default, beside the model"
     )

@@ -8,7 +8,10 @@ from contextlib import contextmanager
 from typing import TextIO
 
 
-def model_parser(command: str, description: str | None, paths: bool) -> argparse.ArgumentParser:
+def model_parser(
+    command: str, description: str | None, paths: str | None
+) -> argparse.ArgumentParser:
+    """`paths` is what the usage calls the images, if the command takes any."""
     parser = argparse.ArgumentParser(prog=f"fedquad {command}", description=description)
     parser.add_argument("run", metavar="RUN", help="a run's folder, or a model.safetensors")
     parser.add_argument(
@@ -16,9 +19,15 @@ def model_parser(command: str, description: str | None, paths: bool) -> argparse
     )
     if paths:
         parser.add_argument(
-            "paths", metavar="PATH", nargs="+", help="an image, a folder, a manifest or an .npz"
+            "paths", metavar=paths, nargs="+", help="an image, a folder, a manifest or an .npz"
         )
     return parser
+
+
+def at_least_one(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
 
 
 @contextmanager

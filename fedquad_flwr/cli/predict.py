@@ -1,16 +1,39 @@
 """Label images with a trained model. Prints CSV: path, label, confidence."""
 
-from fedquad_flwr.cli.model_command import model_parser, standard_output
+from fedquad_flwr.cli.model_command import at_least_one, model_parser, standard_output
 from fedquad_flwr.spreadsheets import write_rows
 
 
 def main(argv: list[str]) -> None:
-    args = model_parser("predict", __doc__, paths=True).parse_args(argv)
+    parser = model_parser("predict", __doc__, paths="PATH")
+    parser.add_argument(
+        "-k", "--top", type=at_least_one, default=1, metavar="K",
+        help="add the next likeliest classes, up to label_K and confidence_K",
+    )  # fmt: skip
+    parser.add_argument(
+        "--unknown", action="store_true",
+        help="add the columns unknown (true or false) and novelty",
+    )  # fmt: skip
+    args = parser.parse_args(argv)
     from fedquad_flwr.client.device import keep_freed_memory
-    from fedquad_flwr.inference import Prediction, load
+    from fedquad_flwr.inference import Answer, load
 
     keep_freed_memory()
-    predictions = load(args.run, backbone=args.backbone).predictions(args.paths)
+    model = load(args.run, backbone=args.backbone)
+    if args.unknown:
+        model.check_threshold()
+    answers = model.answers(args.paths, args.top)
+    ranks = ["", *(f"_{rank}" for rank in range(2, min(args.top, len(model.classes)) + 1))]
+    header = ["path", *(name + rank for rank in ranks for name in ("label", "confidence"))]
+
+    def row(answer: Answer) -> list[object]:
+        cells: list[object] = [answer.path]
+        for label, confidence in answer.top:
+            cells += [label, round(confidence, 6)]
+        if args.unknown:
+            cells += [str(answer.unknown).lower(), round(answer.novelty or 0, 6)]
+        return cells
+
     with standard_output() as out:
-        write_rows(out, [Prediction._fields])
-        write_rows(out, ((path, label, round(share, 6)) for path, label, share in predictions))
+        write_rows(out, [header + ["unknown", "novelty"] * args.unknown])
+        write_rows(out, map(row, answers))

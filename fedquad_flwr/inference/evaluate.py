@@ -2,47 +2,39 @@
 
 import copy
 import logging
-from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fedquad_flwr.config.schema import ColumnsConfig, Config
+from fedquad_flwr.config.schema import ColumnsConfig
 from fedquad_flwr.data.dataset import encoded, positions
-from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.readers.sources import own_source
-from fedquad_flwr.data.splits.partition import split_clients
-from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.classifiers import headless_labels
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.retrieval import retrieval, retrieval_among
 from fedquad_flwr.evaluation.score import Scores
 from fedquad_flwr.inference.model import Model
-from fedquad_flwr.runs.folder import CONFIG, RunFolder
-from fedquad_flwr.runs.identity import data_id_of, simulated_data_id
+from fedquad_flwr.inference.own_data import own_data, settings_of
+from fedquad_flwr.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(
-    model: Model, run: Path, path: Path | None = None, positive: str | None = None
-) -> dict[str, Any]:
+def evaluate(model: Model, path: Path | None = None, positive: str | None = None) -> dict[str, Any]:
     """Scores under the names of summary.json, on `path` or else on the run's own test set."""
     model.check_classifier()
-    configured = (run / CONFIG).is_file()
-    if path is None and not configured:
-        raise FedQuadError(f"{run} has no {CONFIG} to name a test set: add a PATH of images")
-    cfg = RunFolder(run).config() if configured else Config()
+    cfg = settings_of(model.run)
     positive = cfg.eval.positive_class if positive is None else positive
     index = 1
     if positive is not None and len(model.classes) == 2:
         index = int(positions([positive], model.classes)[0])
     if path is None:
-        scores, more = _own_test_set(model, RunFolder(run), index)
+        scores, more = _own_test_set(model, index)
     else:
-        unseen = RunFolder(run).summary().get("unseen_classes", []) if configured else []
+        unseen = RunFolder(model.run).summary().get("unseen_classes", []) if model.run else []
+        unseen = [name for name in unseen if name not in model.classes]  # some may be enrolled
         scores, more = _new_test_set(model, path, cfg.data.columns, index, unseen)
     if scores is None:
         return more
@@ -54,23 +46,10 @@ def evaluate(
     return result | summary | {key: value for key, value in more.items() if value}
 
 
-def _own_test_set(model: Model, run: RunFolder, positive: int) -> tuple[Scores | None, dict]:
+def _own_test_set(model: Model, positive: int) -> tuple[Scores | None, dict]:
     """The scores, and the entries for the sites and for any unseen classes."""
-    cfg, network = run.config(), model.network
-    if run.summary().get("mode") == "deployment":
-        raise FedQuadError("this run's test images are at its sites: add a PATH of images")
-    if cfg.data.cache and not Path(cfg.data.cache).is_dir():  # the run was made elsewhere
-        cfg.data.cache = None
-    dataset = load_dataset(
-        replace(cfg.data, size=network.spec.size, channels=network.spec.channels)
-    )
-    # With other files, the held-out images could be ones that the model trained on.
-    changed = data_id_of(run.path) not in (None, simulated_data_id(cfg, dataset))
-    if changed or not len(dataset.test):
-        raise FedQuadError("the images have changed since this run: add a PATH of test images")
-    index = split_clients(cfg, dataset).train
-    dataset = dataset.relabelled(model.classes)
-
+    cfg, network = settings_of(model.run), model.network
+    dataset, index = own_data(model)
     queries = embed(network, dataset.test.pixels)
     predictions = {}
     if set(cfg.eval.scores) - {"head"}:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import calibrated
+from fedquad_flwr.evaluation.enrolled import with_enrolled
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.inference.model import Model
 from fedquad_flwr.seeds import generator
@@ -33,6 +34,9 @@ class _Classifier(nn.Module):
             assert self.centres is not None
             squares = (embedding[:, None] - self.centres).square().sum(2)
             logits = -squares.masked_fill(self.centres[:, 0].isnan(), torch.inf)
+        if self.network.spec.enrolled:
+            assert self.centres is not None
+            logits = with_enrolled(logits, embedding, self.centres, self.network.spec)
         logits = calibrated(logits, self.network.spec)
         return logits.argmax(1), logits.softmax(1), embedding
 

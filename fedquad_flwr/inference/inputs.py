@@ -1,7 +1,8 @@
 """What users hand to a model, as a stream of pictures."""
 
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -61,3 +62,11 @@ def _in_path(name: str, channels: int) -> Iterator[Picture]:
     if is_table(path):
         return iter(listed_paths(path))
     return iter([name])
+
+
+def pictures_named(names: Collection[str], channels: int) -> Iterator[Picture]:
+    """The images that had these names in an earlier result, where they are still to be found."""
+    yield from filter(os.path.isfile, names)
+    packed = (re.fullmatch(r"(?is)(.*\.npz):.*images\[\d+\]", name) for name in names)
+    for archive in filter(os.path.isfile, {found[1] for found in packed if found}):
+        yield from (each for each in named_images(Path(archive), channels) if each.name in names)

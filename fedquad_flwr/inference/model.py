@@ -1,10 +1,12 @@
 """A trained model, with the preprocessing it was trained on."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +17,21 @@ from fedquad_flwr.config.schema import check_shape
 from fedquad_flwr.data.images.pixel_range import check_range
 from fedquad_flwr.data.images.stream import decoded, with_progress
 from fedquad_flwr.data.readers.listing import Picture
+from fedquad_flwr.data.splits.calibration_images import FEWEST
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import calibrated
 from fedquad_flwr.evaluation.classifiers import classifier
-from fedquad_flwr.evaluation.embed import GPU_PIXELS, embed
+from fedquad_flwr.evaluation.embed import GPU_PIXELS
+from fedquad_flwr.inference.enrolled_run import trained_in, write_folder
+from fedquad_flwr.inference.fast_path import embed_soon, for_prediction
+from fedquad_flwr.inference.gallery import Gallery
 from fedquad_flwr.inference.inputs import Inputs, pictures
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.runs.folder import MODEL, RunFolder
-from fedquad_flwr.runs.model_file import load_model
+from fedquad_flwr.runs.model_file import load_model, model_bytes
+
+if TYPE_CHECKING:
+    from fedquad_flwr.inference.enrol import Labelled
 
 
 class Prediction(NamedTuple):
@@ -31,14 +40,35 @@ class Prediction(NamedTuple):
     confidence: float  # the label's softmax share, from 0 to 1
 
 
+class Answer(NamedTuple):
+    """All that a model says of an image. The last two are None if it has no threshold."""
+
+    path: str
+    top: list[tuple[str, float]]  # labels with their confidences, the likeliest first
+    unknown: bool | None  # whether it seems to be of none of the model's classes
+    novelty: float | None  # how far its largest logit is under the threshold; above 0 is unknown
+
+
 @dataclass(frozen=True)
 class Model:
     network: Network
     centres: Tensor | None  # a row of NaN for a class without one
+    run: Path | None = None  # the folder of the run that trained it, if that is at hand
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.network.spec.classes
+
+    @cached_property
+    def embedding_id(self) -> str:
+        """The same for two models if they embed alike, as one does before and after `enrol`."""
+        spec = self.network.spec
+        reading = (spec.size, spec.channels, spec.range, spec.mean, spec.std, spec.backbone_size)
+        digest = hashlib.sha256(repr((reading, spec.readout)).encode())
+        for name, tensor in sorted(self.network.state_dict().items()):
+            if not name.startswith("head."):
+                digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()[:32]
 
     def predict(self, images: Inputs) -> list[Prediction]:
         """A prediction for each image in files, folders, manifests, PIL images or arrays."""
@@ -46,9 +76,34 @@ class Model:
 
     def predictions(self, images: Inputs) -> Iterator[Prediction]:
         """`predict` as a stream. Unreadable images are named in one error at its end."""
+        return (Prediction(each.path, *each.top[0]) for each in self.answers(images))
+
+    def answers(self, images: Inputs, top: int = 1) -> Iterator[Answer]:
+        """`predictions` with each image's `top` likeliest classes, and whether it is unknown."""
         self.check_classifier()
+        if top < 1:
+            raise FedQuadError(f"top must be 1 or more, not {top}")
         batches = self.embedded(pictures(images, self.network.spec.channels))
-        return (each for names, embeddings in batches for each in self._named(names, embeddings))
+        return (each for names, z in batches for each in self._answers(names, z, top))
+
+    def gallery(self, source: Inputs, exact: bool = False) -> Gallery:
+        """Images, or a file of `fedquad embed`, made ready to `search`."""
+        return Gallery(self, source, exact)
+
+    def enrol(self, images: "Labelled") -> "Model":
+        """A new model that also has the classes of these images.
+
+        They are labelled data, such as class folders, or a dict from class names to images. A class
+        that was trained stays as it is, and one that was enrolled before gains the images.
+        """
+        from fedquad_flwr.inference.enrol import enrol
+
+        return enrol(self, images)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Into a new or empty folder, which `load` and the commands take as a run."""
+        content = model_bytes(self.network, self.centres, "bf16" if self.network.bf16 else "fp32")
+        write_folder(Path(folder).expanduser(), content, self.run)
 
     def embed(self, images: Inputs) -> tuple[list[str], np.ndarray]:
         """The images' paths, and their float32 embeddings as rows."""
@@ -73,12 +128,12 @@ class Model:
                 names += batch.names
                 waiting.append(batch.pixels)
                 if len(names) >= enough:
-                    yield names, embed(self.network, np.concatenate(waiting))
+                    yield names, embed_soon(self._fast, np.concatenate(waiting))
                     names, waiting = [], []
         except FedQuadError as error:
             unreadable = error
         if waiting:
-            yield names, embed(self.network, np.concatenate(waiting))
+            yield names, embed_soon(self._fast, np.concatenate(waiting))
         if unreadable:
             raise unreadable
 
@@ -91,10 +146,35 @@ class Model:
         if self.network.head is None and (self.centres is None or self.centres.isnan().all()):
             raise FedQuadError("this model has neither a head nor class centres: it can only embed")
 
-    def _named(self, names: list[str], embeddings: Tensor) -> Iterator[Prediction]:
-        logits = self.logits(embeddings)
-        labels = (self.classes[i] for i in logits.argmax(1).tolist())
-        return map(Prediction, names, labels, logits.softmax(1).amax(1).tolist())
+    def check_one_label(self, doing: str) -> None:
+        if self.network.spec.target != "one":
+            raise FedQuadError(f"{doing} needs a model of one label an image, and this has several")
+
+    def check_threshold(self) -> None:
+        self.check_one_label("--unknown")
+        if self.network.spec.unknown_below is None:
+            raise FedQuadError(
+                f"this model has no threshold for unknown images: a run sets one from {FEWEST} or "
+                "more images that it doesn't train on. Train it with eval.calibration_share=0.1"
+            )
+
+    @cached_property
+    def _fast(self) -> Network:
+        return for_prediction(self.network)
+
+    @torch.no_grad()
+    def _answers(self, names: list[str], embeddings: Tensor, top: int) -> Iterator[Answer]:
+        raw, spec = classifier(self.network, self.centres)(embeddings), self.network.spec
+        logits = calibrated(raw, spec)
+        if top == 1:  # which needs no sorting
+            best = logits.argmax(1, keepdim=True)
+        else:
+            best = logits.argsort(dim=1, descending=True, stable=True)[:, :top]
+        columns = (best, logits.softmax(1).gather(1, best), raw.amax(1))
+        for name, row, shares, largest in zip(names, *(c.tolist() for c in columns), strict=True):
+            ranked = [(spec.classes[i], share) for i, share in zip(row, shares, strict=True)]
+            novelty = None if spec.unknown_below is None else spec.unknown_below - largest
+            yield Answer(name, ranked, None if novelty is None else novelty > 0, novelty)
 
 
 def model_path(run: str | os.PathLike[str]) -> Path:
@@ -119,6 +199,9 @@ def load(run: str | os.PathLike[str], device: str = "auto", backbone: str | None
     check_range(network.spec.range or ())
     if centres is not None and centres.shape != (len(network.spec.classes), network.spec.embedding):
         raise FedQuadError(f"{path} is damaged: its class centres don't fit its classes")
+    if network.spec.enrolled and (centres is None or network.spec.trained_classes < 1):
+        raise FedQuadError(f"{path} is damaged: its enrolled classes don't fit the others")
     network.bf16 = precision == "bf16"
     where = choose_device(device)
-    return Model(network.place(where), None if centres is None else centres.to(where))
+    centres = None if centres is None else centres.to(where)
+    return Model(network.place(where), centres, trained_in(Path(run).expanduser()))

@@ -56,10 +56,10 @@ def test_a_run_is_as_if_the_unseen_classes_were_not_there(drive, tmp_path):
     assert run.summary["retrieval"] == expected(run, [both / "test" / name for name in UNSEEN])
     for each, data in ((plain, seen), (run, both)):
         for path in (None, data):
-            again = evaluate(load(each.path), each.path, path)
+            again = evaluate(load(each.path), path)
             assert again["retrieval"] == pytest.approx(each.summary["retrieval"], abs=0.01)
             assert again["accuracy"] == each.summary["accuracy"]
-    alone = evaluate(load(run.path), run.path, write(tmp_path / "alone", UNSEEN, 60000, 1))
+    alone = evaluate(load(run.path), write(tmp_path / "alone", UNSEEN, 60000, 1))
     assert alone == {"retrieval": again["retrieval"], "unseen_classes": UNSEEN}
 
     score, floor = (s["retrieval"]["map_at_r"] for s in (run.summary, run.summary["untrained"]))

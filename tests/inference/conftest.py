@@ -1,5 +1,7 @@
 """A small run, made without Flower: an untrained backbone, and a head that is fitted to it."""
 
+import csv
+import io
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+from fedquad_flwr.cli import main
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.data.dataset import normalisation
 from fedquad_flwr.data.load import load_dataset
@@ -52,3 +55,18 @@ def project(tmp_path_factory):
 def in_project(project, monkeypatch):
     monkeypatch.chdir(project)
     monkeypatch.setenv("FEDQUAD_CACHE", str(project / "cache"))
+
+
+@pytest.fixture
+def fedquad(capsys):
+    def run(*argv, status=0):
+        assert main(list(map(str, argv))) == status
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def table():
+    """Reads printed CSV."""
+    return lambda text: list(csv.DictReader(io.StringIO(text, newline="")))

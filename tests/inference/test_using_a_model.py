@@ -1,5 +1,4 @@
 import csv
-import io
 import json
 import re
 import shlex
@@ -12,7 +11,6 @@ import torch
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from fedquad_flwr.cli import main
 from fedquad_flwr.config.schema import DataConfig
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.errors import FedQuadError
@@ -27,19 +25,6 @@ DOCS = Path(__file__).parents[2] / "docs"
 RUN, HEADLESS, TEST = "outputs/run", "headless.safetensors", "scans/test"
 
 
-@pytest.fixture
-def fedquad(capsys):
-    def run(*argv, status=0):
-        assert main(list(map(str, argv))) == status
-        return capsys.readouterr()
-
-    return run
-
-
-def table(text):
-    return list(csv.DictReader(io.StringIO(text, newline="")))
-
-
 def summary():
     return json.loads(Path(RUN, "summary.json").read_text())
 
@@ -48,7 +33,7 @@ def cached_pixels():
     return load_dataset(DataConfig("custom", "scans", 12)).test.pixels
 
 
-def test_predicting_the_test_folder_gives_the_run_s_accuracy(fedquad):
+def test_predicting_the_test_folder_gives_the_run_s_accuracy(fedquad, table):
     rows = table(fedquad("predict", RUN, TEST).out)
     assert list(rows[0]) == ["path", "label", "confidence"] and len(rows) == 60
     assert {row["label"] for row in rows} == {"<b>bold", "'=1+1", '猫, "x"'}
@@ -86,7 +71,9 @@ def test_predictions_come_before_the_input_ends():
     assert len(list(images)) > 85_000
 
 
-def test_unreadable_images_are_named_after_the_others_are_labelled(fedquad, tmp_path, monkeypatch):
+def test_unreadable_images_are_named_after_the_others_are_labelled(
+    fedquad, table, tmp_path, monkeypatch
+):
     for name in ("=a.png", "b\r\n.png"):
         Image.new("L", (5, 5)).save(tmp_path / name)
     (tmp_path / "bad.png").touch()
@@ -112,7 +99,7 @@ def test_bad_arguments_get_one_line(fedquad, tmp_path):
         assert cause in err and err.count("\n") == 1
 
 
-def test_embed_writes_the_same_to_csv_and_npz(fedquad, tmp_path):
+def test_embed_writes_the_same_to_csv_and_npz(fedquad, table, tmp_path):
     rows = table(fedquad("embed", RUN, TEST).out)
     fedquad("embed", RUN, TEST, "-o", tmp_path / "z.npz")
     stored = np.load(tmp_path / "z.npz")
@@ -170,7 +157,7 @@ def test_onnx_runtime_gives_the_same_labels(fedquad, tmp_path, model):
     assert b"fedquad_flwr" not in file.read_bytes()
 
 
-def test_the_examples_in_the_docs_run(fedquad, project, tmp_path, monkeypatch):
+def test_the_examples_in_the_docs_run(fedquad, table, project, tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.chdir(shutil.copytree(project, tmp_path / "copy"))
     shutil.copy(f"{TEST}/=1+1/0.png", "scan.png")

@@ -37,7 +37,7 @@ def test_the_confidence_is_the_accuracy(drive, tmp_path, method):
 
     error = 100 * np.abs(np.bincount(np.ceil(confidence * 15).astype(int), gaps)).sum() / 1000
     assert run.summary["calibration_error"] == pytest.approx(error, abs=0.1)
-    assert evaluate(model, run.path)["calibration_error"] == pytest.approx(error, abs=0.1)
+    assert evaluate(model)["calibration_error"] == pytest.approx(error, abs=0.1)
     assert run.summary["calibration"]["source"] == "validation images"
     assert run.summary["train_images"] == 200
 
