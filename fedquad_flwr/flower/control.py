@@ -19,6 +19,7 @@ from flwr.supercore.utils import get_flwr_home
 
 from fedquad_flwr import __version__
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.flower.private_names import USED_BY_THE_OPERATOR, check_private_names
 
 MOST_RUNS = 1000  # of one SuperLink, the newest that are looked at
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -74,6 +75,7 @@ def config_file() -> tuple[Path, str]:
 
 class Control:
     def __init__(self, authority: Path, port: int) -> None:
+        check_private_names(USED_BY_THE_OPERATOR)
         address, trusted = f"127.0.0.1:{port}", authority.read_bytes()
         self._client = ControlHttpClient.from_server_address(address, False, trusted, [])
 

@@ -25,11 +25,10 @@ class Submission:
     directory: str  # where its relative paths start
     output: str | None = None  # its folder, once it has one
 
-    def check(self) -> None:
-        """Refuse what is plainly wrong, without making a folder."""
+    def named_folder(self) -> str | None:
+        """The run's folder, if the overrides name one. Overrides that can't be read are refused."""
         cfg = self._job().cfg
-        if cfg.output or cfg.resume:
-            self.place()
+        return cfg.resume or cfg.output
 
     def place(self) -> Config:
         """The settings with which to begin, or to go on if the run has begun before."""

@@ -25,7 +25,10 @@ def train(folder: ServerFolder, overrides: list[str]) -> bool:
     """Returns whether the run finished. Its log has said why not."""
     folder.settings()
     asked = Submission(overrides, str(Path.cwd()))
-    asked.check()
+    output = asked.named_folder()
+    going = _going_in(output, asked, folder) if output else None
+    if output and not going:
+        asked.place()  # refuses a folder that is taken, or a run that can't go on
     if not any(is_running(folder.path, "server") for _ in _polls(STARTS_WITHIN)):
         raise FedQuadError(f"the server is not running: `fedquad server start {folder.path}`")
     if len(sites := folder.sites()) < 2:
@@ -33,9 +36,10 @@ def train(folder: ServerFolder, overrides: list[str]) -> bool:
             f"a run needs two sites or more, and the server has admitted {len(sites)}: "
             "`fedquad server admit` adds one"
         )
-    name = secrets.token_hex(8)
+    name = going or secrets.token_hex(8)
     try:
-        folder.submissions.put(name, asked)
+        if not going:
+            folder.submissions.put(name, asked)
         run = _follow(folder, name)
     except KeyboardInterrupt:
         _stop(folder, name)
@@ -45,6 +49,20 @@ def train(folder: ServerFolder, overrides: list[str]) -> bool:
     elif run.outcome != "completed" and "failed: " not in run.details:
         log.error("The run failed: %s", run.details)
     return run.outcome == "completed"
+
+
+def _going_in(output: str, asked: Submission, folder: ServerFolder) -> str | None:
+    """The name of a submission that has this folder, to be followed in place of a second one."""
+    for name in folder.submissions.names():
+        other = folder.submissions.get(name)
+        if other and other.output == output and not folder.submissions.is_cancelled(name):
+            only_resumes = all(each.startswith("resume=") for each in asked.overrides)
+            if not only_resumes and asked.overrides != other.overrides:
+                raise FedQuadError(
+                    f"{output} holds a run that is still going: `resume=` follows it"
+                )
+            return name
+    return None
 
 
 def _follow(folder: ServerFolder, name: str) -> RunState:

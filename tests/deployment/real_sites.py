@@ -3,15 +3,17 @@
 `Services` follows docs/deployment.md, and `Federation` follows docs/stock-supernodes.md.
 """
 
+import http.client
 import json
 import os
 import re
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
@@ -38,6 +40,37 @@ def wait_for(condition, what):
     while not condition():
         assert time.monotonic() < deadline, f"still waiting for {what}"
         time.sleep(0.1)
+
+
+def changed_app(folder, client_app):
+    """A copy of the checkout, with this text as its client_app.py."""
+    for name in ("fedquad_flwr", "conf"):
+        shutil.copytree(
+            CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("pyproject.toml", "README.md", "server_app.py"):
+        shutil.copy(CHECKOUT / name, folder)
+    (folder / "client_app.py").write_text(client_app)
+    return folder
+
+
+def ask(authority, port, method, path):
+    """The status, and whether it was the SuperLink that answered."""
+    context = ssl.create_default_context(cafile=authority)
+    with closing(http.client.HTTPSConnection("127.0.0.1", port, context=context)) as connection:
+        connection.request(method, path, b"", {"Content-Type": "application/protobuf"})
+        response = connection.getresponse()
+        return response.status, b"<center>nginx</center>" not in response.read()
+
+
+def listening(*programs):
+    """The addresses on which these programs and their children listen."""
+    found = set()
+    for process in (each for program in programs for each in program.family()):
+        with suppress(psutil.NoSuchProcess):
+            sockets = process.net_connections()
+            found |= {tuple(each.laddr) for each in sockets if each.status == psutil.CONN_LISTEN}
+    return found
 
 
 def alive(process):
@@ -69,6 +102,10 @@ class Program:
     def ended(self):
         self.process.wait(PATIENCE)
         return self
+
+    def signal(self, number):
+        """Send it to the command itself, whether or not the shell is still its parent."""
+        next(each for each in self.family() if each.name() != "bash").send_signal(number)
 
     def family(self):
         if self.process.poll() is not None:
@@ -205,7 +242,13 @@ class Services(ExitStack):
             self.supervisor.says(f"site {name!r} is connected")
 
     def train(self, overrides):
-        return self.server.start("train", f"fedquad server train server {overrides}")
+        return self.server.start("train", f"exec fedquad server train server {overrides}")
+
+    def flwr(self, arguments):
+        return self.server.do("flwr", f"{COMMANDS['everyone']}flwr {arguments}")
+
+    def reconnect(self, name):
+        self.connect(name).says("Connected to the server")
 
     def models(self, output):
         """The distinct final models, of the server and of all the run's sites."""

@@ -1,14 +1,12 @@
-"""Faults on a real SuperLink, and sites in networks of their own. Each test takes minutes."""
+"""Faults with stock SuperNodes, and sites in networks of their own. Each test takes minutes."""
 
 import os
-import shutil
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
 import pytest
-from real_sites import CHECKOUT, Federation, Program, missing_programs, wait_for
+from real_sites import Federation, Program, alive, changed_app, missing_programs, wait_for
 from site_images import SITES, simulate
 
 pytestmark = [
@@ -19,21 +17,11 @@ pytestmark = [
 SERVER = "192.0.2.1"
 
 
-def alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 @pytest.fixture
 def faulty(tmp_path, root):
-    app = tmp_path / "app"
-    for name in ("fedquad_flwr", "conf"):
-        shutil.copytree(CHECKOUT / name, app / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "server_app.py"):
-        shutil.copy(CHECKOUT / name, app)
-    shutil.copy(Path(__file__).with_name("faulty_client_app.py"), app / "client_app.py")
+    app = changed_app(
+        tmp_path / "app", Path(__file__).with_name("faulty_client_app.py").read_text()
+    )
     with Federation(tmp_path, app=app) as federation:
         federation.open()
         for name in SITES:

@@ -1,9 +1,18 @@
-"""`fedquad server` and three of `fedquad site`, by the commands of docs/deployment.md."""
+"""`fedquad server` and three of `fedquad site`, by the commands of docs/deployment.md.
+
+The tests share one federation, and each leaves it in working order.
+"""
 
 import csv
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
-from real_sites import Services, missing_programs
+from real_sites import COMMANDS, Services, ask, changed_app, listening, missing_programs, wait_for
 from site_images import SITES, simulate
 
 pytestmark = pytest.mark.skipif(bool(missing_programs()), reason=f"needs {missing_programs()}")
@@ -29,3 +38,118 @@ def test_the_docs_commands_train_what_a_simulation_does(services, root, tmp_path
     rows = list(csv.DictReader(services.sites["east"].do("site-predict").splitlines()))
     assert len(rows) == sum(SITES["east"].values())
     assert {row["label"] for row in rows} <= set(run.summary["classes"])
+
+
+def test_flwr_runs_a_changed_app_and_no_site_runs_its_code(services, tmp_path):
+    ran = tmp_path / "ran"
+    app = changed_app(tmp_path / "app", f"open({str(ran)!r}, 'w')\napp = None\n")
+    said = services.server.do("flwr-run", f"{COMMANDS['everyone']}cd {app}\n{COMMANDS['flwr-run']}")
+    assert "FedQuad finished" in said
+    assert len(services.models("runs/second")) == 1
+    assert not ran.exists()
+
+
+def test_ctrl_c_stops_a_run_which_then_resumes(services, read_run):
+    train = services.train("rounds=1000 eval.every=0 output=runs/long")
+    train.says("round 1/1000")
+    train.signal(signal.SIGINT)
+    assert train.ended().process.returncode == 130
+    assert "can be resumed" in train.said
+    newest = json.loads(services.flwr("list sites --format json"))["runs"][0]
+    assert newest["status"] == "finished:stopped"
+
+    run = read_run(services.server.folder / "runs/long")
+    rounds = len(run.lines) + 1
+    resumed = services.train(f"resume=runs/long rounds={rounds}").ended()
+    assert resumed.process.returncode == 0, resumed.said
+    assert [line["round"] for line in run.lines] == list(range(1, rounds + 1))
+
+
+def test_a_swapped_key_is_refused_and_the_run_fails_with_1(services, root, tmp_path):
+    """The server's operator puts a site of their own in the place of `west`."""
+    if not (services.sites["east"].folder / "site/pins.json").exists():
+        assert services.train("rounds=1").ended().process.returncode == 0
+    server = services.server
+    shutil.copy(server.folder / "west.pub", server.folder / "true-west.pub")
+    init = f"fedquad site init false --name west --invitation server/invitation --data {root}/west"
+    server.do("impostor", f"{init}\nfedquad server admit server false/west.pub --replace")
+    impostor = server.start("impostor", "fedquad site start false")
+    try:
+        services.nodes["west"].says("this site is not admitted")
+        impostor.says("Connected to the server")
+        train = services.train("rounds=1 output=runs/swapped").ended()
+        assert train.process.returncode == 1
+        assert "another key for 'west'" in train.said
+        assert "Refusing a list of sites" in services.nodes["east"].said
+        assert not (server.folder / "runs/swapped/checkpoint.safetensors").exists()
+    finally:
+        impostor.kill()
+        connections = {name: node.said.count("Connected") for name, node in services.nodes.items()}
+        server.do("readmit", "fedquad server admit server true-west.pub --replace")
+    for name, node in services.nodes.items():
+        node.says("Connected", connections[name] + 1)
+
+
+def inner_port(services):
+    return json.loads((services.folder / "server.json").read_text())["inner_port"]
+
+
+def test_only_nginx_listens_beyond_the_machine_and_a_site_not_at_all(services):
+    addresses = listening(services.supervisor)
+    assert {each for each in addresses if each[1] != services.port} == {
+        ("127.0.0.1", inner_port(services))
+    }
+    assert ("0.0.0.0", services.port) in addresses
+    assert listening(*services.nodes.values()) == set()
+
+
+def test_nginx_passes_on_only_the_routes_of_sites(services):
+    from fastapi.routing import iter_route_contexts
+    from flwr.superlink.main import create_app
+
+    routes = {(m, r.path) for r in iter_route_contexts(create_app().routes) for m in r.methods}
+    routes.add(("POST", f"/admitted/{'0' * 64}/../../v1/control/list-runs"))
+    authority = services.folder / "ca.crt"
+    answers = {x: ask(authority, services.port, *x) for x in routes if x[0] != "HEAD"}
+    passed = {path: status for (_, path), (status, through) in answers.items() if through}
+    assert len(passed) == 10 < len(routes) / 3
+    assert all(path.startswith("/v1/fleet/") and passed[path] == 401 for path in passed)
+
+
+AS_ACCOUNT = """
+import encodings.idna, http.client, os, ssl, sys
+trust = ssl.create_default_context(cafile=sys.argv[1])
+os.setuid(int(sys.argv[3]))
+connection = http.client.HTTPSConnection("127.0.0.1", int(sys.argv[2]), context=trust)
+connection.request("POST", "/v1/control/list-runs", b"", {"Content-Type": "application/protobuf"})
+print(connection.getresponse().status)
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another account")
+@pytest.mark.parametrize(("account", "status"), [(0, "200"), (65534, "403")])
+def test_only_the_servers_account_may_operate_it(services, account, status):
+    arguments = map(str, (services.folder / "ca.crt", inner_port(services), account))
+    said = subprocess.check_output([sys.executable, "-c", AS_ACCOUNT, *arguments], text=True)
+    assert said.strip() == status
+
+
+def test_a_second_start_is_refused(services):
+    for second in (
+        services.server.start("server-start"),
+        services.sites["east"].start("site-start"),
+    ):
+        assert second.ended().process.returncode == 1
+        assert "is already running" in second.said
+
+
+def test_nginx_is_started_again(services):
+    master = next(each for each in services.supervisor.family() if each.name() == "nginx")
+    ups = services.supervisor.said.count("The server is up")
+    master.kill()
+    services.supervisor.says("The server is up", ups + 1)
+    wait_for(lambda: ("0.0.0.0", services.port) in listening(services.supervisor), "nginx")
+    assert ask(services.folder / "ca.crt", services.port, "POST", "/v1/fleet/get-run") == (
+        401,
+        True,
+    )

@@ -1,13 +1,11 @@
-"""The documented set-up, with TLS and node keys, on this machine."""
+"""The set-up of docs/stock-supernodes.md, with TLS and node keys, on this machine."""
 
 import csv
-import http.client
 import shutil
-import ssl
 
-import psutil
 import pytest
-from real_sites import Federation, missing_programs
+import real_sites
+from real_sites import Federation, listening, missing_programs
 from site_images import SITES, simulate
 
 pytestmark = pytest.mark.skipif(bool(missing_programs()), reason=f"needs {missing_programs()}")
@@ -35,17 +33,10 @@ def federation(tmp_path_factory, root):
 
 
 def ask(federation, port, method, path):
-    """The status, and whether it was the SuperLink that answered."""
-    context = ssl.create_default_context(cafile=federation.server.folder / "ca.crt")
-    connection = http.client.HTTPSConnection("127.0.0.1", federation.ports[port], context=context)
-    try:
-        connection.request(method, path, b"", {"Content-Type": "application/protobuf"})
-        response = connection.getresponse()
-        return response.status, b"<center>nginx</center>" not in response.read()
-    finally:
-        connection.close()
+    return real_sites.ask(federation.server.folder / "ca.crt", federation.ports[port], method, path)
 
 
+@pytest.mark.slow
 def test_three_sites_train_what_a_simulation_does(federation, root, tmp_path):
     overrides = "clients=3 rounds=1 method=moon"
     federation.run(overrides).says("FedQuad finished")
@@ -63,11 +54,6 @@ def test_a_site_checks_its_data(federation):
 
 
 def test_only_nginx_listens_beyond_the_machine(federation):
-    def listening(*programs):
-        processes = [each for program in programs for each in program.family()]
-        found = [c for p in processes if p.is_running() for c in p.net_connections()]
-        return {tuple(each.laddr) for each in found if each.status == psutil.CONN_LISTEN}
-
     assert listening(federation.nginx) == {("0.0.0.0", federation.ports["8443"])}
     assert listening(federation.superlink) == {("127.0.0.1", federation.ports["8000"])}
     assert {address for address, _ in listening(*federation.nodes.values())} == {"127.0.0.1"}
@@ -104,6 +90,7 @@ def test_no_spelling_reaches_the_operators_side(federation, path):
     assert ask(federation, "8443", "POST", path) == (404, False)
 
 
+@pytest.mark.slow
 def test_a_stranger_with_the_certificate_can_neither_register_nor_connect(federation, root):
     stranger = federation.add_site("stranger", root / "east", register=False)
     (stranger.folder / ".flwr").mkdir()
@@ -119,6 +106,7 @@ def test_a_stranger_with_the_certificate_can_neither_register_nor_connect(federa
     assert "SuperNode ID" not in node.said
 
 
+@pytest.mark.slow
 def test_a_site_refuses_a_certificate_that_it_does_not_trust(federation, root, tmp_path):
     with Federation(tmp_path) as other:
         other.server.do("server-setup")
