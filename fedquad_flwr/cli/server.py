@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
             folder.remove(args.name)
         print(printable(f"Admitted: {', '.join(site.name for site in folder.sites()) or 'none'}"))
         print(f"Fingerprint: {folder.fingerprint()}")
-        print("Sites that have trained with another list refuse this one until `fedquad site pin`.")
+        print("A site that has trained with another list needs `fedquad site pin DIR FINGERPRINT`.")
     return 0
 
 

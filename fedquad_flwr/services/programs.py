@@ -27,7 +27,7 @@ def prepare_environment() -> None:
     path = os.environ.get("PATH", os.defpath)
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), path])
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    os.environ["no_proxy"] = ",".join(filter(None, [exempt, "127.0.0.1"]))
+    os.environ["no_proxy"] = ",".join(filter(None, [exempt, "127.0.0.1", "localhost"]))
 
 
 def exit_on_sigterm() -> None:

@@ -99,6 +99,7 @@ class Supervisor:
         nodes = self.control.nodes()
         for node in nodes:
             if (node.name, node.key) not in wanted:
+                log.warning("site %r is shut out, since its key is not admitted", node.name)
                 self.control.unregister(node.id)
         for name, key in wanted - {(node.name, node.key) for node in nodes}:
             self.control.register(name, key)

@@ -10,7 +10,8 @@ from fedquad_flwr.deployment.node_config import SITE_FILE
 from fedquad_flwr.deployment.site_file import read_site_file, set_fingerprint, write_site_file
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import write_atomically
-from fedquad_flwr.privacy.keys import KEY_FILE, SiteKey
+from fedquad_flwr.privacy.keys import KEY_FILE, SiteKey, fingerprint
+from fedquad_flwr.privacy.pins import pinned
 from fedquad_flwr.services.certificates import node_key
 from fedquad_flwr.services.diagnosis import why_not_connected
 from fedquad_flwr.services.enrolment import (
@@ -83,28 +84,37 @@ def serve_site(folder: Path) -> None:
         command = python_module("fedquad_flwr.flower.supernode", folder, *arguments)
         supernode = Program("The SuperNode", command, GRACE)
         stack.callback(supernode.stop)
-        said, said_at, next_check = "", 0.0, 0.0
+        _log_pins(folder)
+        status = _Status(f"Site {site.name!r} has reached {invitation.address}, and is admitted")
+        next_check, fault = 0.0, None
         while True:
-            if supernode.is_due() and not said.startswith("Cannot"):
-                next_check = 0.0
-            if time.monotonic() >= next_check:
-                fault = why_not_connected(invitation, site)
+            if time.monotonic() >= next_check or (supernode.is_due() and not fault):
+                status.show(fault := why_not_connected(invitation, site))
                 next_check = time.monotonic() + (CHECK_WAITING if fault else CHECK_CONNECTED)
-                line = f"Site {site.name!r} has reached {invitation.address}, and is admitted"
-                line = f"Cannot connect, and trying on: {fault}" if fault else line
-                if _gist(line) != _gist(said) or (fault and next_check - said_at > REPEAT_AFTER):
-                    log.log(logging.WARNING if fault else logging.INFO, "%s", line)
-                    said, said_at = line, next_check
                 if not fault and supernode.is_due():
                     supernode.start()
             time.sleep(POLL_SECONDS)
 
 
+class _Status:
+    """Logs whether the site can connect: at each change, and now and then while it can't."""
+
+    def __init__(self, when_connected: str) -> None:
+        self._when_connected, self._gist, self._said_at = when_connected, "", 0.0
+
+    def show(self, fault: str | None) -> None:
+        line = f"Cannot connect, and will keep trying: {fault}" if fault else self._when_connected
+        gist = re.sub(r"\d", "", line)  # a clock's error, for one, differs a little each time
+        if gist != self._gist or (fault and time.monotonic() - self._said_at > REPEAT_AFTER):
+            log.log(logging.WARNING if fault else logging.INFO, "%s", line)
+            self._gist, self._said_at = gist, time.monotonic()
+
+
+def _log_pins(folder: Path) -> None:
+    if roster := pinned(folder):
+        log.info("Pinned: %s (fingerprint %s)", ", ".join(sorted(roster)), fingerprint(roster))
+
+
 def _public(folder: Path, name: str) -> PublicSite:
     masking = SiteKey.at(folder / KEY_FILE).public
     return PublicSite(checked_name(name), node_key(folder / NODE_KEY), masking)
-
-
-def _gist(line: str) -> str:
-    """A fault is the same one if only a number in it has changed."""
-    return "".join(each for each in line if not each.isdigit())

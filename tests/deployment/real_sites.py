@@ -17,6 +17,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
+from relay import Relay
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PAGES = "".join((CHECKOUT / f"docs/{x}.md").read_text() for x in ("deployment", "stock-supernodes"))
@@ -63,6 +64,11 @@ def ask(authority, port, method, path):
         return response.status, b"<center>nginx</center>" not in response.read()
 
 
+def ends_well(program):
+    assert program.ended().process.returncode == 0, program.said
+    return program.said
+
+
 def listening(*programs):
     """The addresses on which these programs and their children listen."""
     found = set()
@@ -92,9 +98,13 @@ class Program:
     def said(self):
         return re.sub(r"\x1b\[[\d;]*m", "", self.log.read_text(errors="replace"))
 
+    @property
+    def has_ended(self):
+        return self.process.poll() is not None
+
     def says(self, words, times=1):
         def settled():
-            return self.process.poll() is not None or self.said.count(words) >= times
+            return self.has_ended or self.said.count(words) >= times
 
         wait_for(settled, f"{words!r} in {self.log}")
         assert self.said.count(words) >= times, self.said
@@ -108,7 +118,7 @@ class Program:
         next(each for each in self.family() if each.name() != "bash").send_signal(number)
 
     def family(self):
-        if self.process.poll() is not None:
+        if self.has_ended:
             return []
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
@@ -145,9 +155,7 @@ class Machine:
         return self.programs[-1]
 
     def do(self, step, script=None, **variables):
-        program = self.start(step, script, **variables).ended()
-        assert program.process.returncode == 0, program.said
-        return program.said
+        return ends_well(self.start(step, script, **variables))
 
 
 class Federation(ExitStack):
@@ -214,6 +222,13 @@ class Services(ExitStack):
         self.folder = self.server.folder / "server"
         self.server.do("server-init")
 
+    def through_a_relay(self):
+        """Invite the sites to a port that leads to the server's, and that a test can cut."""
+        self.relay = self.enter_context(closing(Relay(self.port)))
+        invitation = self.folder / "invitation"
+        detour = json.loads(invitation.read_text()) | {"port": self.relay.port}
+        invitation.write_text(json.dumps(detour))
+
     def start_server(self):
         self.supervisor = self.server.start("server-start")
         return self.supervisor
@@ -246,6 +261,9 @@ class Services(ExitStack):
 
     def flwr(self, arguments):
         return self.server.do("flwr", f"{COMMANDS['everyone']}flwr {arguments}")
+
+    def newest_run(self):
+        return json.loads(self.flwr("list sites --format json"))["runs"][0]
 
     def reconnect(self, name):
         self.connect(name).says("Connected to the server")

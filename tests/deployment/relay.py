@@ -1,6 +1,7 @@
 """A network between the sites and the server, which a test can cut."""
 
 import asyncio
+import math
 import threading
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ class Relay:
 
     def __init__(self, port):
         self.target, self.state, self.writers = port, "up", []
+        self.breaks_after = math.inf  # bytes, at which it becomes "broken" by itself
         self.loop = asyncio.new_event_loop()
         self.server = self.loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1"))
         self.port = self.server.sockets[0].getsockname()[1]
@@ -36,6 +38,10 @@ class Relay:
     async def _copy(self, reader, writer):
         with suppress(OSError):
             while (chunk := await reader.read(2**16)) and self.state != "broken":
+                self.breaks_after -= len(chunk)
+                if self.breaks_after < 0:
+                    self.breaks_after = math.inf
+                    self.become("broken")
                 if self.state == "up":
                     writer.write(chunk)
                     await writer.drain()

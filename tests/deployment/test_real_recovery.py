@@ -3,11 +3,9 @@
 import json
 import signal
 import time
-from contextlib import closing
 
 import pytest
-from real_sites import Services, alive, missing_programs, wait_for
-from relay import Relay
+from real_sites import Services, alive, ends_well, missing_programs, wait_for
 from site_images import SITES, simulate
 
 pytestmark = [
@@ -22,10 +20,7 @@ OVERRIDES = f"rounds={ROUNDS} eval.every=0 method=moon server=momentum"
 @pytest.fixture(scope="module")
 def services(tmp_path_factory, root):
     with Services(tmp_path_factory.mktemp("recovery")) as services:
-        services.relay = services.enter_context(closing(Relay(services.port)))
-        invitation = services.folder / "invitation"
-        detour = json.loads(invitation.read_text()) | {"port": services.relay.port}
-        invitation.write_text(json.dumps(detour))
+        services.through_a_relay()
         services.open(root, SITES)
         yield services
 
@@ -42,13 +37,9 @@ def under_way(services, output, overrides=OVERRIDES):
     """The command of a run that has done its first round."""
     train = services.train(f"{overrides} output={output}")
     metrics = services.server.folder / output / "metrics.jsonl"
-    wait_for(lambda: train.process.poll() is not None or metrics.exists(), "the first round")
-    assert train.process.poll() is None, train.said
+    wait_for(lambda: train.has_ended or metrics.exists(), "the first round")
+    assert not train.has_ended, train.said
     return train
-
-
-def ends_well(train):
-    assert train.ended().process.returncode == 0, train.said
 
 
 def test_an_outage_of_a_minute_costs_nothing(services, undisturbed):
@@ -56,7 +47,7 @@ def test_an_outage_of_a_minute_costs_nothing(services, undisturbed):
     for state in ("broken", "silent"):
         services.relay.become(state)
         time.sleep(30)
-    assert train.process.poll() is None, train.said
+    assert not train.has_ended, train.said
     services.relay.become("up")
     ends_well(train)
     assert services.models("outage") == {undisturbed}
@@ -125,12 +116,24 @@ def test_a_site_whose_process_is_killed_comes_back_by_itself(services, read_run)
     train.ended()
 
 
+def test_ctrl_c_stops_a_run_which_then_resumes(services, read_run):
+    train = under_way(services, "long", "rounds=1000 eval.every=0")
+    train.signal(signal.SIGINT)
+    assert train.ended().process.returncode == 130
+    assert "can be resumed" in train.said
+    assert services.newest_run()["status"] == "finished:stopped"
+
+    run = read_run(services.server.folder / "long")
+    rounds = len(run.lines) + 2
+    ends_well(services.train(f"resume=long rounds={rounds}"))
+    assert [line["round"] for line in run.lines] == list(range(1, rounds + 1))
+
+
 def test_flwr_stop_ends_the_sites_work_and_the_next_run_is_served(services, undisturbed):
     train = services.train("rounds=1 local.epochs=100000 output=endless")
     train.says("3 clients")
     time.sleep(5)
-    newest = json.loads(services.flwr("list sites --format json"))["runs"][0]
-    services.flwr(f"stop {newest['run-id']} sites")
+    services.flwr(f"stop {services.newest_run()['run-id']} sites")
     assert train.ended().process.returncode == 1
     assert "stopped" in train.said
     for node in services.nodes.values():

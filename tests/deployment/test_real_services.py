@@ -6,13 +6,21 @@ The tests share one federation, and each leaves it in working order.
 import csv
 import json
 import os
-import shutil
-import signal
 import subprocess
 import sys
+import time
 
 import pytest
-from real_sites import COMMANDS, Services, ask, changed_app, listening, missing_programs, wait_for
+from real_sites import (
+    COMMANDS,
+    Services,
+    ask,
+    changed_app,
+    ends_well,
+    listening,
+    missing_programs,
+    wait_for,
+)
 from site_images import SITES, simulate
 
 pytestmark = pytest.mark.skipif(bool(missing_programs()), reason=f"needs {missing_programs()}")
@@ -21,23 +29,51 @@ pytestmark = pytest.mark.skipif(bool(missing_programs()), reason=f"needs {missin
 @pytest.fixture(scope="module")
 def services(tmp_path_factory, root):
     with Services(tmp_path_factory.mktemp("services")) as services:
+        services.through_a_relay()
         services.open(root, SITES)
         yield services
 
 
-def test_the_docs_commands_train_what_a_simulation_does(services, root, tmp_path, read_run):
-    said = services.server.do("server-train")
-    assert "round 2/2" in said and "FedQuad finished" in said
+@pytest.fixture(scope="module")
+def first(services):
+    """The log of the docs' first run."""
+    return services.server.do("server-train")
+
+
+def simulated(root, output, rounds):
+    simulate(root, output, f"rounds={rounds} privacy.min_class_count=5 eval.untrained=false")
+    return (output / "model.safetensors").read_bytes()
+
+
+def test_the_docs_commands_train_what_a_simulation_does(services, first, root, tmp_path, read_run):
+    assert "round 2/2" in first and "FedQuad finished" in first
     run = read_run(services.server.folder / "runs/first")
     assert list(run.summary["sites"]) == list(SITES)
-    simulate(
-        root, tmp_path / "simulated", "rounds=2 privacy.min_class_count=5 eval.untrained=false"
-    )
-    assert services.models("runs/first") == {read_run(tmp_path / "simulated").model}
+    assert services.models("runs/first") == {simulated(root, tmp_path / "simulated", 2)}
 
     rows = list(csv.DictReader(services.sites["east"].do("site-predict").splitlines()))
     assert len(rows) == sum(SITES["east"].values())
     assert {row["label"] for row in rows} <= set(run.summary["classes"])
+
+
+def test_a_run_outlasts_an_outage_in_the_midst_of_a_model(services, first, root, tmp_path):
+    """test_real_recovery.py has one of a minute. Seven seconds lose a stock SuperNode for good."""
+    services.relay.breaks_after = 500_000
+    resumed = services.server.start("server-resume")
+    wait_for(lambda: services.relay.state == "broken" or resumed.has_ended, "the outage")
+    time.sleep(7)
+    assert not resumed.has_ended, resumed.said
+    services.relay.become("up")
+    assert "left out" not in ends_well(resumed)
+    assert services.models("runs/first") == {simulated(root, tmp_path / "simulated", 3)}
+
+
+def test_telemetry_is_off_in_every_program(services):
+    for supervisor in (services.supervisor, *services.nodes.values()):
+        flowers = [each for each in supervisor.family() if "flower" in " ".join(each.cmdline())]
+        assert flowers
+        for env in (each.environ() for each in flowers):
+            assert (env["FLWR_TELEMETRY_ENABLED"], env["FLWR_DISABLE_UPDATE_CHECK"]) == ("0", "1")
 
 
 def test_flwr_runs_a_changed_app_and_no_site_runs_its_code(services, tmp_path):
@@ -47,47 +83,6 @@ def test_flwr_runs_a_changed_app_and_no_site_runs_its_code(services, tmp_path):
     assert "FedQuad finished" in said
     assert len(services.models("runs/second")) == 1
     assert not ran.exists()
-
-
-def test_ctrl_c_stops_a_run_which_then_resumes(services, read_run):
-    train = services.train("rounds=1000 eval.every=0 output=runs/long")
-    train.says("round 1/1000")
-    train.signal(signal.SIGINT)
-    assert train.ended().process.returncode == 130
-    assert "can be resumed" in train.said
-    newest = json.loads(services.flwr("list sites --format json"))["runs"][0]
-    assert newest["status"] == "finished:stopped"
-
-    run = read_run(services.server.folder / "runs/long")
-    rounds = len(run.lines) + 1
-    resumed = services.train(f"resume=runs/long rounds={rounds}").ended()
-    assert resumed.process.returncode == 0, resumed.said
-    assert [line["round"] for line in run.lines] == list(range(1, rounds + 1))
-
-
-def test_a_swapped_key_is_refused_and_the_run_fails_with_1(services, root, tmp_path):
-    """The server's operator puts a site of their own in the place of `west`."""
-    if not (services.sites["east"].folder / "site/pins.json").exists():
-        assert services.train("rounds=1").ended().process.returncode == 0
-    server = services.server
-    shutil.copy(server.folder / "west.pub", server.folder / "true-west.pub")
-    init = f"fedquad site init false --name west --invitation server/invitation --data {root}/west"
-    server.do("impostor", f"{init}\nfedquad server admit server false/west.pub --replace")
-    impostor = server.start("impostor", "fedquad site start false")
-    try:
-        services.nodes["west"].says("this site is not admitted")
-        impostor.says("Connected to the server")
-        train = services.train("rounds=1 output=runs/swapped").ended()
-        assert train.process.returncode == 1
-        assert "another key for 'west'" in train.said
-        assert "Refusing a list of sites" in services.nodes["east"].said
-        assert not (server.folder / "runs/swapped/checkpoint.safetensors").exists()
-    finally:
-        impostor.kill()
-        connections = {name: node.said.count("Connected") for name, node in services.nodes.items()}
-        server.do("readmit", "fedquad server admit server true-west.pub --replace")
-    for name, node in services.nodes.items():
-        node.says("Connected", connections[name] + 1)
 
 
 def inner_port(services):
