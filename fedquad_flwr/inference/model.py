@@ -64,7 +64,7 @@ class Model:
         """The same for two models if they embed alike, as one does before and after `enrol`."""
         spec = self.network.spec
         reading = (spec.size, spec.channels, spec.range, spec.mean, spec.std, spec.backbone_size)
-        digest = hashlib.sha256(repr((reading, spec.readout)).encode())
+        digest = hashlib.sha256(repr((reading, spec.readout, spec.windows)).encode())
         for name, tensor in sorted(self.network.state_dict().items()):
             if not name.startswith("head."):
                 digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
@@ -123,7 +123,7 @@ class Model:
         waiting: list[np.ndarray] = []
         unreadable = None
         try:
-            batches = decoded(images, spec.size, spec.channels, spec.range)
+            batches = decoded(images, spec.size, spec.channels, spec.range, windows=spec.windows)
             for batch in with_progress(batches, None, "Reading"):
                 names += batch.names
                 waiting.append(batch.pixels)

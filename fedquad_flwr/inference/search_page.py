@@ -85,8 +85,9 @@ def write_page(path: str | os.PathLike[str], model: Model, matches: Sequence[Mat
 def _thumbnails(model: Model, names: set[str]) -> dict[str, str]:
     """JPEG in base 64, for those of the images that can be found."""
     spec, found = model.network.spec, {}
+    images = pictures_named(names, spec.channels)
     try:
-        for batch in decoded(pictures_named(names, spec.channels), SIDE, spec.channels, spec.range):
+        for batch in decoded(images, SIDE, spec.channels, spec.range, windows=spec.windows):
             for name, pixels in zip(batch.names, batch.pixels, strict=True):
                 image = Image.fromarray(pixels if spec.channels == 3 else pixels[..., 0])
                 image.save(content := io.BytesIO(), "JPEG", quality=85)
