@@ -1,0 +1,2 @@
+# @package _global_
+method: {name: fedavg_pretrained, beta: 0}
