@@ -7,7 +7,7 @@ and no error here says more than what kind of fault a file has.
 import hashlib
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
@@ -28,6 +28,7 @@ PLAIN_SYNTAXES = {  # by whether they are implicit, and little-endian
     (False, True): uid.ExplicitVRLittleEndian,
     (False, False): uid.ExplicitVRBigEndian,
 }
+ROWS_AT_ONCE = 32
 NO_IMAGE = "it is a DICOM file without an image, such as a report or a plan: move it away"
 
 
@@ -96,8 +97,8 @@ def _grey(stored: np.ndarray, header: Dataset, windows: bool) -> Samples:
     if None in rescale or rescale == (1, 0):  # so that 8 bits stay 8 bits
         header.pop("RescaleSlope", None)
     if windows and (header.get("VOILUTSequence") or _has_window(header)):
-        return Samples(_windowed(stored, header)[..., None], inverted=inverted)
-    values = stored > 0 if header.BitsAllocated == 1 else pixels.apply_modality_lut(stored, header)
+        return Samples(_by_level(_windowed, stored, header)[..., None], inverted=inverted)
+    values = stored > 0 if header.BitsAllocated == 1 else _by_level(_rescaled, stored, header)
     padding = None if inverted else header.get("PixelPaddingValue")  # as around a CT's circle
     missing = None if padding is None else (stored == padding)[..., None]
     return Samples(values[..., None], inverted=inverted, missing=missing)
@@ -111,11 +112,35 @@ def _has_window(header: Dataset) -> bool:
     return width >= 1 or (width > 0 and header.get("VOILUTFunction", "LINEAR") != "LINEAR")
 
 
+def _by_level(
+    function: Callable[[np.ndarray, Dataset], np.ndarray], stored: np.ndarray, header: Dataset
+) -> np.ndarray:
+    """`function` of each pixel. With 16 bits or fewer, it is worked out once for each level."""
+    if stored.itemsize > 2:
+        return function(stored, header)
+    levels = np.arange(int(stored.min()), int(stored.max()) + 1)
+    if (values := function(levels, header)) is levels:
+        return stored
+    table = np.zeros(2**16, values.dtype)
+    table[levels] = values  # negative levels count from the end
+    found = np.empty(stored.shape, values.dtype)
+    for row in range(0, len(stored), ROWS_AT_ONCE):  # `take` makes a 64-bit copy of its indices
+        rows = slice(row, row + ROWS_AT_ONCE)
+        found[rows] = table.take(stored[rows].astype(np.uint16))
+    return found
+
+
+def _rescaled(stored: np.ndarray, header: Dataset) -> np.ndarray:
+    """In 16 bits where that loses nothing, as with Hounsfield units."""
+    values = pixels.apply_modality_lut(stored, header)
+    if values is stored or stored.dtype.kind == "f":
+        return values
+    small = values.clip(-(2**15), 2**15 - 1).astype(np.int16)
+    return small if (small == values).all() else values
+
+
 def _windowed(stored: np.ndarray, header: Dataset) -> np.ndarray:
     """By the first of its VOI LUTs, or else the first of its windows."""
-    if stored.itemsize <= 2:  # then it is far quicker to work out each level once
-        levels = np.arange(int(stored.min()), int(stored.max()) + 1)
-        return _windowed(levels, header)[stored.astype(np.int32) - levels[0]]
     values = pixels.apply_modality_lut(stored, header)
     if header.get("VOILUTSequence"):
         black, white = 0, 2 ** header.VOILUTSequence[0].LUTDescriptor[2] - 1
