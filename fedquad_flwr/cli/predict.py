@@ -1,4 +1,5 @@
-"""Label images with a trained model. Prints CSV: path, label, confidence."""
+"""Label images with a trained model. Prints CSV: path, label, confidence, and with several
+labels an image the probability of each."""
 
 from fedquad_flwr.cli.model_command import at_least_one, model_parser, standard_output
 from fedquad_flwr.spreadsheets import write_rows
@@ -22,6 +23,14 @@ def main(argv: list[str]) -> None:
     model = load(args.run, backbone=args.backbone)
     if args.unknown:
         model.check_threshold()
+    if args.top > 1:
+        model.check_one_label("--top")
+    if model.network.spec.target == "several":
+        findings = model.findings(args.paths)
+        with standard_output() as out:
+            write_rows(out, [["path", "label", "confidence", *model.classes]])
+            write_rows(out, ([*each[:2], round(each[2], 6), *row] for each, row in findings))
+        return
     answers = model.answers(args.paths, args.top)
     ranks = ["", *(f"_{rank}" for rank in range(2, min(args.top, len(model.classes)) + 1))]
     header = ["path", *(name + rank for rank in ranks for name in ("label", "confidence"))]

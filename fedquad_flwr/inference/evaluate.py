@@ -6,11 +6,15 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from fedquad_flwr.config.schema import ColumnsConfig
-from fedquad_flwr.data.dataset import encoded, positions
+from fedquad_flwr.config.schema import DataConfig
+from fedquad_flwr.data.dataset import encoded, positions, some
+from fedquad_flwr.data.labels import renumbered
+from fedquad_flwr.data.readers.several_labels import LabelLists
 from fedquad_flwr.data.readers.sources import own_source
+from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.classifiers import headless_labels
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.retrieval import retrieval, retrieval_among
@@ -35,14 +39,14 @@ def evaluate(model: Model, path: Path | None = None, positive: str | None = None
     else:
         unseen = RunFolder(model.run).summary().get("unseen_classes", []) if model.run else []
         unseen = [name for name in unseen if name not in model.classes]  # some may be enrolled
-        scores, more = _new_test_set(model, path, cfg.data.columns, index, unseen)
+        scores, more = _new_test_set(model, path, cfg.data, index, unseen)
     if scores is None:
         return more
     result = {"classes": model.classes, "test_images": len(scores.labels)}
     summary = scores.summary(calibrated=model.network.spec)
     del summary["embedding"]["centre_shift"]
     if "retrieval" not in more:
-        more["retrieval"] = retrieval(scores.embeddings, scores.labels)
+        more["retrieval"] = retrieval(scores.embeddings, scores.label_sets)
     return result | summary | {key: value for key, value in more.items() if value}
 
 
@@ -52,7 +56,7 @@ def _own_test_set(model: Model, positive: int) -> tuple[Scores | None, dict]:
     dataset, index = own_data(model)
     queries = embed(network, dataset.test.pixels)
     predictions = {}
-    if set(cfg.eval.scores) - {"head"}:
+    if dataset.target == "one" and set(cfg.eval.scores) - {"head"}:
         as_trained = copy.copy(network)
         as_trained.bf16 = cfg.runtime.precision == "bf16"
         train = embed(as_trained, dataset.train.pixels, index)
@@ -68,22 +72,31 @@ def _own_test_set(model: Model, positive: int) -> tuple[Scores | None, dict]:
 
 
 def _new_test_set(
-    model: Model, path: Path, columns: ColumnsConfig, positive: int, unseen: list[str]
+    model: Model, path: Path, data: DataConfig, positive: int, unseen: list[str]
 ) -> tuple[Scores | None, dict]:
     """The test split if there is one, else the val split, else every image.
 
     Images of the run's `unseen` classes serve retrieval alone. With no others there are no scores.
     """
-    listing = own_source(path, model.network.spec.channels, columns).read()
+    spec = model.network.spec
+    asked = "several" if (spec.target, data.labels) == ("several", "auto") else data.labels
+    listing = own_source(path, spec.channels, data.columns, asked).read()
+    if listing.several and spec.target == "one":
+        raise FedQuadError(f"{path} has several labels an image, and this model gives one")
     split = next(each for each in ("test", "val", "train") if each in listing.splits)
     chosen = [each == split for each in listing.splits]
     for note in listing.notes:
         log.info("%s", note)
     log.info("Scoring all the images" if split == "train" else f"Scoring the {split} split")
     names = (*model.classes, *unseen)
-    labels = torch.tensor(positions(list(compress(listing.labels, chosen)), names))
+    if listing.several:
+        labels = torch.tensor(_shared_labels(listing.several, listing.labels, model)[chosen])
+        known = torch.ones(len(labels), dtype=torch.bool)
+    else:
+        labels = torch.tensor(positions(list(compress(listing.labels, chosen)), names))
+        known = labels < len(model.classes)
     embeddings = torch.cat([z for _, z in model.embedded(compress(listing.pictures(), chosen))])
-    known, more = labels < len(model.classes), dict[str, Any]()
+    more: dict[str, Any] = {}
     if not known.all():
         more["retrieval"] = retrieval(embeddings[~known], labels[~known])
         more["unseen_classes"] = [names[each] for each in labels[~known].unique().tolist()]
@@ -93,3 +106,15 @@ def _new_test_set(
     scores = Scores(model.network, model.centres, *tested, {}, positive=positive)
     sites = compress(compress(listing.sites or [], chosen), known.tolist())
     return scores, more | {"sites": scores.by_site(*encoded(list(sites)))}
+
+
+def _shared_labels(lists: LabelLists, cells: list[str], model: Model) -> np.ndarray:
+    """The images' labels, in the model's columns. Another hospital may record further ones."""
+    (names, matrix), classes = lists.matrix(cells), model.classes
+    shared = np.isin(names, classes)
+    if not shared.any():
+        raise FedQuadError(f"none of the labels {some(names)} is the model's: {some(classes)}")
+    if not shared.all():
+        log.warning("not scored, as the model lacks them: %s", some([*compress(names, ~shared)]))
+    places = positions([*compress(names, shared)], classes)
+    return renumbered(matrix[:, shared], places, len(classes), lists.unnamed)

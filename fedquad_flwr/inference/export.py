@@ -15,6 +15,7 @@ from fedquad_flwr.evaluation.calibration import calibrated
 from fedquad_flwr.evaluation.enrolled import with_enrolled
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.inference.model import Model
+from fedquad_flwr.objectives.targets import TARGETS
 from fedquad_flwr.seeds import generator
 
 OPSET = 18
@@ -38,7 +39,8 @@ class _Classifier(nn.Module):
             assert self.centres is not None
             logits = with_enrolled(logits, embedding, self.centres, self.network.spec)
         logits = calibrated(logits, self.network.spec)
-        return logits.argmax(1), logits.softmax(1), embedding
+        target = TARGETS[self.network.spec.target]
+        return target.predict(logits), target.probabilities(logits), embedding
 
 
 def export_onnx(model: Model, path: Path) -> None:

@@ -1,8 +1,9 @@
 """A trained model, with the preprocessing it was trained on."""
 
 import hashlib
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,7 @@ from fedquad_flwr.inference.fast_path import embed_soon, for_prediction
 from fedquad_flwr.inference.gallery import Gallery
 from fedquad_flwr.inference.inputs import Inputs, pictures
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.objectives.targets import TARGETS
 from fedquad_flwr.runs.folder import MODEL, RunFolder
 from fedquad_flwr.runs.model_file import load_model, model_bytes
 
@@ -36,8 +38,8 @@ if TYPE_CHECKING:
 
 class Prediction(NamedTuple):
     path: str
-    label: str
-    confidence: float  # the label's softmax share, from 0 to 1
+    label: str  # of several labels, those that are likelier than not: `a|b`, or `No Finding`
+    confidence: float  # the chance that `label` is right, from 0 to 1
 
 
 class Answer(NamedTuple):
@@ -76,7 +78,25 @@ class Model:
 
     def predictions(self, images: Inputs) -> Iterator[Prediction]:
         """`predict` as a stream. Unreadable images are named in one error at its end."""
+        if self.network.spec.target == "several":
+            return (each for each, _ in self.findings(images))
         return (Prediction(each.path, *each.top[0]) for each in self.answers(images))
+
+    def probabilities(self, images: Inputs) -> tuple[list[str], np.ndarray]:
+        """The images' paths, and for each a row with the probability of each of `classes`."""
+        paths, rows = list[str](), [np.empty((0, len(self.classes)))]
+        for names, batch in self._probabilities(images):
+            paths += names
+            rows.append(batch)
+        return paths, np.concatenate(rows)
+
+    def findings(self, images: Inputs) -> Iterator[tuple[Prediction, list[float]]]:
+        """For a model of several labels, `predictions` with the probability of each label."""
+        return (
+            (Prediction(name, *_likeliest_set(self.classes, row)), row)
+            for names, batch in self._probabilities(images)
+            for name, row in zip(names, batch.tolist(), strict=True)
+        )
 
     def answers(self, images: Inputs, top: int = 1) -> Iterator[Answer]:
         """`predictions` with each image's `top` likeliest classes, and whether it is unknown."""
@@ -162,6 +182,15 @@ class Model:
     def _fast(self) -> Network:
         return for_prediction(self.network)
 
+    def _probabilities(self, images: Inputs) -> Iterator[tuple[list[str], np.ndarray]]:
+        """In float64, where near-certain images don't tie."""
+        self.check_classifier()
+        spec = self.network.spec
+        return (
+            (names, TARGETS[spec.target].probabilities(self.logits(z).double()).cpu().numpy())
+            for names, z in self.embedded(pictures(images, spec.channels))
+        )
+
     @torch.no_grad()
     def _answers(self, names: list[str], embeddings: Tensor, top: int) -> Iterator[Answer]:
         raw, spec = classifier(self.network, self.centres)(embeddings), self.network.spec
@@ -170,11 +199,17 @@ class Model:
             best = logits.argmax(1, keepdim=True)
         else:
             best = logits.argsort(dim=1, descending=True, stable=True)[:, :top]
-        columns = (best, logits.softmax(1).gather(1, best), raw.amax(1))
+        columns = (best, TARGETS[spec.target].probabilities(logits).gather(1, best), raw.amax(1))
         for name, row, shares, largest in zip(names, *(c.tolist() for c in columns), strict=True):
             ranked = [(spec.classes[i], share) for i, share in zip(row, shares, strict=True)]
             novelty = None if spec.unknown_below is None else spec.unknown_below - largest
             yield Answer(name, ranked, None if novelty is None else novelty > 0, novelty)
+
+
+def _likeliest_set(labels: Sequence[str], chances: list[float]) -> tuple[str, float]:
+    """As a manifest would have it, and with its chance if the labels are independent."""
+    present = [label for label, chance in zip(labels, chances, strict=True) if chance > 0.5]
+    return "|".join(present) or "No Finding", math.prod(max(p, 1 - p) for p in chances)
 
 
 def model_path(run: str | os.PathLike[str]) -> Path:
