@@ -1,3 +1,4 @@
+import functools
 import json
 import logging
 import os
@@ -122,3 +123,29 @@ def command():
         return done.returncode, done.stdout
 
     return run
+
+
+@pytest.fixture(scope="session")
+def vit_weights(tmp_path_factory):
+    """For a seed, a file of random weights that stands for timm/test_vit's pretrained ones."""
+
+    @functools.cache
+    def write(seed):
+        import timm
+        import torch
+        from safetensors.torch import save_file
+
+        path = tmp_path_factory.mktemp("weights") / "vit.safetensors"
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            save_file(timm.create_model("test_vit").state_dict(), path)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def no_hub(monkeypatch, tmp_path):
+    """A machine with no internet, which has never downloaded a model."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))

@@ -1,5 +1,6 @@
 """One client's images and state during one round: what terms see as a `Visit`."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -58,7 +59,7 @@ class ClientVisit:
         network = self.replica.network
         if network.spec.frozen and not self._augmented:
             network.train()  # which leaves a frozen backbone in evaluation mode
-            self._features = self._tabulate(lambda x: network.features(network.prepare(x)))
+            self._features = self._tabulate(network.features_of)
 
     @cached_property
     def labels(self) -> Tensor:
@@ -85,14 +86,17 @@ class ClientVisit:
         network = self.replica.network
         if self._features is not None:
             features = self._features[self.store.upload(batch.positions[number])]
-            return self.store.take(batch.images[number]), network.embedding(features)
+            return self.store.take(batch.images[number]), network.embed(features)
+        if network.spec.tuned_blocks and not self._augmented and not self.recorder:
+            pixels = self.store.take(batch.images[number])
+            return pixels, network(pixels)  # whose frozen trunk is in the cache
         # A client that fits in one batch trains on the same input in every epoch.
         whole = number == 0 and len(batch.labels) == len(self.index)
         if whole and not self._augmented and not self.recorder:
             pixels, prepared = self._input = self._input or self._prepare(batch, number)
         else:
             pixels, prepared = self._prepare(batch, number)
-        embeddings = network.embedding(network.features(prepared))
+        embeddings = network.embed(network.features(prepared))
         return pixels, embeddings[:1] if len(pixels) == 1 else embeddings
 
     def weights(self) -> Tensors:
@@ -111,6 +115,9 @@ class ClientVisit:
         if self._augmented:
             weights = {kind: self.hold(weights[kind]) for kind in self.replica.flat}
         network, named = self.replica.network, self.replica.named(weights)
+        if self._augmented:  # such images never come again, so they are kept out of the cache
+            network = copy.copy(network)
+            network.cache = None
 
         @torch.no_grad()
         def run(pixels: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ CIRCUMSTANCES = {
     *("faults.quorum", "faults.round_timeout", "faults.connect_timeout", "runtime.memory"),
 }
 # Where its inputs are. They may move, since a run knows them by their content.
-LOCATIONS = {"data.path", "data.images", "partition.path"}
+LOCATIONS = {"data.path", "data.images", "partition.path", "model.weights"}
 PATHS = (*sorted(LOCATIONS), "data.cache", "output", "resume", "model.init")
 HARDWARE = {"runtime.threads", "runtime.device", "runtime.precision"}
 # A run chooses these for itself where they are null or `auto`.

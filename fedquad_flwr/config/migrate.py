@@ -13,6 +13,7 @@ _ADDED = {
     "data.test_sites",
     *("data.columns", "data.images", "data.labels", "data.range", "data.unseen_classes"),
     "data.windows",
+    *("model.weights", "model.unit_length", "model.tuned_blocks"),
     *("eval.scores", "eval.calibration_share", "runtime.memory", "model.init"),
     *("aggregator", "aggregator_settings", "transforms", "transform_settings", "faults.poisoned"),
 }

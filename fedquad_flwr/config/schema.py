@@ -167,18 +167,28 @@ class PartitionConfig(Section):
 @dataclass
 class ModelConfig(Section):
     backbone: Annotated[str, _BACKBONE, "the network under the embedding"] = "cnn"
-    embedding: Annotated[int, between(1, 8192), "the embedding's length"] = 128
+    weights: Annotated[str | None, "a local file of the pretrained weights; null: download"] = None
+    embedding: Annotated[int | None, between(1, 8192), "its length; null: the backbone's"] = 128
+    unit_length: Annotated[bool, "scale features and embeddings to length 1"] = False
     init: Annotated[str | None, "an earlier run or model file to start from"] = None
     frozen: Annotated[bool, "leave the backbone untrained"] = False
+    tuned_blocks: Annotated[int, between(0, 100), "train only a transformer's last blocks"] = 0
     bn_momentum: Annotated[float, SHARE, "per step; the paper's 4 passes give 1 - 0.9^4"] = 0.3439
     whiten: Annotated[bool, "start from a first layer that whitens the clients' patches"] = False
     readout: Annotated[
-        str, one_of("none", "plain", "mirrored"), "end with a classifier solved from feature sums"
+        str,
+        one_of("none", "head", "plain", "mirrored"),
+        "end with a classifier solved from sums; head keeps the embedding",
     ] = "none"
 
     def conflicts(self) -> Iterator[str]:
         if self.whiten and (self.backbone != "cnn" or self.frozen):
             yield "model.whiten=true needs model.backbone=cnn and model.frozen=false"
+        if self.unit_length and self.readout in ("plain", "mirrored"):
+            yield f"model.readout={self.readout} needs model.unit_length=false"
+        for key in ("weights", "tuned_blocks"):
+            if getattr(self, key) and not self.backbone.startswith("timm/"):
+                yield f"model.{key} needs a pretrained backbone, as in method=fedquad_pretrained"
 
 
 @dataclass

@@ -11,6 +11,7 @@ from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.aggregation import check_no_way_around
 from fedquad_flwr.federation.earlier import EarlierModel
 from fedquad_flwr.federation.model import initial_replica, model_spec
+from fedquad_flwr.models.backbones import require_weights
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.queries.messages import Link
@@ -34,6 +35,7 @@ def set_up_deployment(
     registry = Registry(cfg, link)
     if record:
         spec = ModelSpec.from_json(record["spec"])
+        require_weights(spec.backbone, spec.weights, cfg.model.weights)
         registry.reassemble(spec, record)
     else:
         spec = registry.spec = model_spec(cfg, *registry.assemble())

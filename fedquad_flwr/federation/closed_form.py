@@ -1,16 +1,15 @@
 """Layers that are solved from the clients' statistics: the whitened first, and the classifier."""
 
 import logging
-from dataclasses import replace
 
 import torch
 
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.federation.model import initial_replica
 from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.sampling import attending
 from fedquad_flwr.models.closed_form import whitening_filters
+from fedquad_flwr.models.rebuilt import rebuilt
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.queries.catalogue import READ_OUT, WHITENING
 from fedquad_flwr.queries.exchange import Exchange
@@ -75,10 +74,6 @@ def with_read_out(
         log.warning(
             "no client reported the classes %s, so the model never predicts them", some(unseen)
         )
-    layers = solved_layers(exchange.mean, exchange.sum.images, spec)
-    spec = replace(
-        spec, readout=cfg.model.readout, head=True, embedding=len(layers["embedding.bias"])
-    )
-    solved = initial_replica(spec, cfg.seed, model.device.type, model.network.bf16)
-    solved.network.load_state_dict(model.network.backbone.state_dict(prefix="backbone.") | layers)
-    return solved, exchange.bytes
+    layers = solved_layers(exchange.mean, exchange.sum.images, spec, cfg.model.readout)
+    solved = rebuilt(model.network, layers, cfg.model.readout)
+    return Replica(solved, model.device.type, model.network.bf16), exchange.bytes

@@ -48,9 +48,9 @@ class EarlierModel:
         """
         network = replica.network
         self._describe_classes(network.spec.classes)
-        solved = self.spec.readout != "none"
-        tensors = self._fitted(network, ("backbone.",) if solved else ("backbone.", "embedding."))
-        if network.head is not None and not solved:
+        parts = ("backbone.",) if self.spec.solved_embedding else ("backbone.", "embedding.")
+        tensors = self._fitted(network, parts)
+        if network.head is not None and self.spec.readout == "none":
             tensors |= self._head(network.spec, unreported_afresh=True)
         for_clients = packed(network, tensors)
         network.load_state_dict(tensors, strict=False)

@@ -1,5 +1,7 @@
 """The model that a run begins with."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fedquad_flwr.client.device import choose_precision
@@ -7,7 +9,12 @@ from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import normalisation, some
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.methods.build import build_terms, check_several_labels
-from fedquad_flwr.models.backbones import fitted_size, pretrained_normalisation
+from fedquad_flwr.models.backbones import (
+    feature_count,
+    find_weights,
+    fitted_size,
+    pretrained_normalisation,
+)
 from fedquad_flwr.models.checks import check_network
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
@@ -33,9 +40,9 @@ def model_spec(
     mean, std = pretrained_normalisation(model.backbone, channels) or usual
     spec = ModelSpec(
         model.backbone,
-        model.embedding,
+        model.embedding or 1,
         head,
-        model.frozen,
+        model.frozen and not model.tuned_blocks,
         classes,
         size,
         channels,
@@ -47,7 +54,12 @@ def model_spec(
         backbone_size=None if cfg.data.rules == 1 else fitted_size(model.backbone, size, channels),
         local_layers=cfg.layers("local"),
         frozen_layers=cfg.layers("frozen"),
+        weights=find_weights(model.backbone, model.weights),
+        tuned_blocks=model.tuned_blocks,
+        unit_length=model.unit_length,
     )
+    if model.embedding is None:
+        spec = replace(spec, embedding=feature_count(spec))
     check_network(spec, cfg, choose_precision(cfg.runtime.precision, "cpu") == "bf16")
     return spec
 

@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from fedquad_flwr.config.limits import MAX_SIZE
 from fedquad_flwr.config.schema import check_shape
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.models import weights
 from fedquad_flwr.models.cnn import PaperCNN
 from fedquad_flwr.models.global_generator import seeded
 from fedquad_flwr.models.own_backbone import own_backbone
@@ -43,6 +46,12 @@ def build_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
     )
 
 
+def feature_count(spec: ModelSpec) -> int:
+    """The width of the backbone's output."""
+    with seeded(generator(0, "trial")):
+        return build_backbone(spec, pretrained=False)[1]
+
+
 def pretrained_normalisation(
     backbone: str, channels: int
 ) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
@@ -56,6 +65,28 @@ def pretrained_normalisation(
         return tuple(255 * value for value in fitted)
 
     return per_channel(settings.mean), per_channel(settings.std)
+
+
+def find_weights(backbone: str, file: str | None) -> str | None:
+    """The SHA-256 of a pretrained backbone's weights: those in `file`, or else the hub's.
+
+    None for any other backbone, and for the few whose weights timm keeps in another way.
+    """
+    if not backbone.startswith("timm/"):
+        return None
+    if file:
+        return weights.from_file(file)
+    settings = _timm_settings(backbone)
+    on_the_hub = settings.hf_hub_id and not settings.hf_hub_filename
+    return weights.from_hub(settings.hf_hub_id) if on_the_hub else None
+
+
+def require_weights(backbone: str, digest: str | None, file: str | None) -> None:
+    """Find this machine's copy of the weights that a run began with."""
+    if digest and (found := find_weights(backbone, file)) != digest:
+        raise weights.OtherWeights(
+            f"its weights of {backbone} (SHA-256 {found!s:.12}) are not the run's ({digest!s:.12})"
+        )
 
 
 @cache
@@ -103,10 +134,7 @@ def _resnet18(spec: ModelSpec, norm: Any) -> tuple[nn.Module, int]:
 def _timm_settings(backbone: str) -> Any:
     """timm's own record of a model. A name may come from a stranger's model file, so it must be
     in timm's registry: timm would follow "hf-hub:" and "local-dir:" to wherever they point."""
-    try:
-        import timm
-    except ImportError as error:
-        raise FedQuadError(f"{backbone} needs the timm extra: pip install timm") from error
+    import timm
 
     name = backbone.removeprefix("timm/")
     unknown = f"model.backbone: timm has no {name!r}; timm.list_pretrained() gives the names"
@@ -123,7 +151,8 @@ def _timm_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
     check_shape(spec.size, spec.channels)  # before an image of that shape is made below
     if not spec.size <= side <= 2 * MAX_SIZE:
         raise FedQuadError(f"{spec.backbone} can't enlarge images of {spec.size} pixels to {side}")
-    model = _create(spec.backbone, side, spec.channels, pretrained)
+    file = weights.path_of(spec.weights) if pretrained and spec.weights else None
+    model = _create(spec.backbone, side, spec.channels, pretrained, file)
     try:
         features = _features(model, side, spec.channels)
     except WRONG_SIZE as error:
@@ -132,22 +161,45 @@ def _timm_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
             f" data.size={_timm_settings(spec.backbone).input_size[-1]}"
         ) from error
     if side != spec.size:  # a hook, so that the weights keep timm's names
-        model.register_forward_pre_hook(partial(_enlarged, side))
+        first: Any = getattr(model, "patch_embed", model) if spec.tuned_blocks else model
+        first.register_forward_pre_hook(partial(_enlarged, side))
     return model.train(), features
 
 
-def _create(backbone: str, side: int, channels: int, pretrained: bool) -> nn.Module:
+def _create(
+    backbone: str, side: int, channels: int, pretrained: bool, file: Path | None = None
+) -> nn.Module:
     settings = _timm_settings(backbone)
     import timm
 
     # A transformer's position embedding is made for one size, and timm resamples it.
-    sized: dict[str, Any] = {"img_size": side} if settings.fixed_input_size else {}
+    options: dict[str, Any] = {"img_size": side} if settings.fixed_input_size else {}
     name = backbone.removeprefix("timm/")
+    create = partial(
+        timm.create_model, name, pretrained, num_classes=0, in_chans=channels, **options
+    )
     try:
-        return timm.create_model(name, pretrained, num_classes=0, in_chans=channels, **sized)
-    except Exception as error:  # the download's errors share no type
-        cause = str(error).strip().partition("\n")[0]
-        raise FedQuadError(f"model.backbone: can't load {backbone} ({cause})") from error
+        return _from_file(create, file) if file else create()
+    except Exception as error:  # the errors of downloading and of loading share no type
+        cause, source = str(error).strip().partition("\n")[0], f" from {file}" if file else ""
+        raise FedQuadError(f"model.backbone: can't load {backbone}{source} ({cause})") from error
+
+
+def _from_file(create: Callable[..., nn.Module], file: Path) -> nn.Module:
+    """The file is read here, since timm would unpickle one that has another ending."""
+    from safetensors.torch import load_file
+
+    if not (tensors := load_file(file)):  # timm would take that for no file, and download one
+        raise ValueError("it holds no tensors")
+    model = create(pretrained_cfg_overlay={"state_dict": dict(tensors)})
+    # timm renames some tensors, and silently leaves random those that it doesn't find.
+    if doubted := sorted(dict(model.named_parameters()).keys() - tensors.keys()):
+        with seeded(generator(0, "trial")):
+            other = create(pretrained_cfg_overlay={"state_dict": dict(tensors)})
+        for name in doubted:
+            if not model.get_parameter(name).equal(other.get_parameter(name)):
+                raise ValueError(f"it has no {name}")
+    return model
 
 
 @torch.no_grad()

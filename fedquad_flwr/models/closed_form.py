@@ -1,5 +1,7 @@
 """Layers that are solved from summed statistics, not trained."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from fedquad_flwr.tensors import Tensors
 NOISE_FLOOR = 0.01  # added to the variances of normalised patches before whitening
 FILTER_SCALE = 0.3  # BatchNorm cancels it, but the smaller the filters, the faster they train
 SHRINKAGE = 0.015  # times features over images: what is added to each variance, relative to it
+HEAD_SHRINKAGE = 1.0  # the same for an embedding, whose faint directions are mostly noise
 MOST_HEAD_WEIGHTS = 2**22  # past 2,048 classes, the embedding keeps only its widest directions
 LEAST_UNEXPLAINED = 0.01  # of a label's variance; with unknown labels, it may come out below 0
 NEVER = -1e4  # the logit of a class that nobody reported
@@ -22,7 +25,9 @@ def whitening_filters(covariance: Tensor, count: int, rng: np.random.Generator) 
     return torch.cat([directions, -directions]) @ whiten * FILTER_SCALE
 
 
-def discriminant(sums: Tensor, shares: Tensor, products: Tensor, images: int) -> Tensors:
+def discriminant(
+    sums: Tensor, shares: Tensor, products: Tensor, images: int, shrinkage: float = SHRINKAGE
+) -> Tensors:
     """Linear discriminant analysis as an embedding layer and a head.
 
     Per image, `sums` holds each class's features, `shares` its count, and `products` all outer
@@ -32,7 +37,7 @@ def discriminant(sums: Tensor, shares: Tensor, products: Tensor, images: int) ->
     prior, overall = shares.double() / total, sums.double().sum(0) / total
     means = torch.where(present[:, None], sums.double() / shares[:, None], overall)
     within = products.double() / total - (means.T * prior) @ means
-    _add_ridge(within, overall, images * float(total))
+    _add_ridge(within, overall, images * float(total), shrinkage)
     offsets = means - overall
     projection = _directions(within, offsets)[:, : MOST_HEAD_WEIGHTS // len(offsets)]
     centres = offsets @ projection
@@ -45,7 +50,9 @@ def discriminant(sums: Tensor, shares: Tensor, products: Tensor, images: int) ->
     }
 
 
-def label_discriminants(sums: Tensor, shares: Tensor, products: Tensor, images: int) -> Tensors:
+def label_discriminants(
+    sums: Tensor, shares: Tensor, products: Tensor, images: int, shrinkage: float = SHRINKAGE
+) -> Tensors:
     """`discriminant` for several labels: each one's images against those that lack it.
 
     The rows of `sums` and `shares` are for the images that have each label, those that lack each,
@@ -56,7 +63,7 @@ def label_discriminants(sums: Tensor, shares: Tensor, products: Tensor, images: 
     means, overall = sums.double() / shares[:, None], sums[-1].double() / total
     (has, lacks), (with_it, without) = shares[:-1].view(2, -1), means[:-1].chunk(2)
     covariance = products.double() / total - overall.outer(overall)
-    _add_ridge(covariance, overall, images * total)
+    _add_ridge(covariance, overall, images * total, shrinkage)
     told_apart = (has > 0) & (lacks > 0)
     gaps = torch.where(told_apart[:, None], with_it - without, 0)
     projection = _directions(covariance, gaps)
@@ -75,11 +82,23 @@ def label_discriminants(sums: Tensor, shares: Tensor, products: Tensor, images: 
 SOLVERS = {"one": discriminant, "several": label_discriminants}  # by `spec.target`
 
 
-def _add_ridge(covariance: Tensor, mean: Tensor, images: float) -> None:
+def solved_head(
+    solver: Callable[..., Tensors], sums: Tensor, shares: Tensor, products: Tensor, images: int
+) -> Tensors:
+    """A solver's two layers as one, so that the embedding under it can stay as it is."""
+    layers = solver(sums, shares, products, images, HEAD_SHRINKAGE)
+    weight, bias = layers["head.weight"].double(), layers["head.bias"].double()
+    return {
+        "head.weight": (weight @ layers["embedding.weight"].double()).float(),
+        "head.bias": (weight @ layers["embedding.bias"].double() + bias).float(),
+    }
+
+
+def _add_ridge(covariance: Tensor, mean: Tensor, images: float, shrinkage: float) -> None:
     """The fewer the images, the more is added to each variance."""
     variances = covariance.diagonal().clamp_min(0)
     ridge = variances + 0.01 * variances.mean() + 1e-4 * mean.square().mean() + 1e-12
-    covariance.diagonal().add_(ridge * max(SHRINKAGE * len(covariance) / images, 1e-3))
+    covariance.diagonal().add_(ridge * max(shrinkage * len(covariance) / images, 1e-3))
 
 
 def _directions(within: Tensor, offsets: Tensor) -> Tensor:

@@ -1,11 +1,15 @@
 """Pixels to embeddings to logits."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
+from fedquad_flwr.models import tuning
 from fedquad_flwr.models.backbones import build_backbone
 from fedquad_flwr.models.cnn import PaperCNN
 from fedquad_flwr.models.global_generator import seeded
@@ -25,13 +29,19 @@ class Network(nn.Module):
         super().__init__()
         self.spec = spec
         self.bf16 = False  # the backbone's arithmetic; weights and embeddings stay in fp32
+        # A run's store of what `frozen_part` gives, as `evaluation.feature_cache` keeps it.
+        self.cache: Callable[[Network, Tensor, bool], Tensor] | None = None
         self.register_buffer("mean", torch.tensor(spec.mean), persistent=False)
         self.register_buffer("scale", 1 / torch.tensor(spec.std), persistent=False)
         self.backbone, features = build_backbone(spec, pretrained)
-        if spec.readout != "none" and spec.backbone == "cnn":
+        if spec.solved_embedding and spec.backbone == "cnn":
             features = PaperCNN.quadrant_features
         self.embedding = nn.Linear(features, spec.embedding)
+        if spec.tuned_blocks:
+            tuning.freeze_trunk(self.backbone, spec)
         self.head = nn.Linear(spec.embedding, len(spec.classes)) if spec.head else None
+        if spec.unit_length:
+            _keep_distances(self.embedding, self.head)
         for module in self.frozen_modules():
             module.requires_grad_(False).eval()
 
@@ -69,19 +79,62 @@ class Network(nn.Module):
         run: Any = backbone.quadrants if wide and self.spec.backbone == "cnn" else backbone
         if self.spec.own_backbone:  # channels first, and a copy, which it may change in place
             prepared = prepared.clone(memory_format=torch.contiguous_format)
-        with torch.autocast(self.mean.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
-            return run(prepared).float()
+        return self._in_precision(run, prepared)
+
+    def frozen_part(self, pixels: Tensor, wide: bool = False) -> Tensor:
+        """A frozen backbone's features, or the tokens that enter its tuned blocks."""
+        if not self.spec.tuned_blocks:
+            return self.features(self.prepare(pixels), wide)
+        trunk = partial(tuning.trunk, self.backbone, self.spec.tuned_blocks)
+        return self._in_precision(trunk, self.prepare(pixels))
+
+    def frozen_part_weights(self) -> list[Tensor]:
+        count = self.spec.tuned_blocks
+        tuned = tuning.tuned_layers(self.backbone, count) if count else ()
+        named = self.backbone.state_dict().items()
+        return [tensor for name, tensor in named if not name.startswith(tuned)]
+
+    def features_of(self, pixels: Tensor, wide: bool = False) -> Tensor:
+        """`features` from pixels, by way of the cache if there is one."""
+        if self.cache is None or not self.spec.has_frozen_part:
+            return self.features(self.prepare(pixels), wide)
+        rows = self.cache(self, pixels, wide)
+        if not self.spec.tuned_blocks:
+            return rows
+        return self._in_precision(partial(tuning.top, self.backbone, self.spec.tuned_blocks), rows)
+
+    def embed(self, features: Tensor) -> Tensor:
+        if self.spec.unit_length:
+            return normalize(self.embedding(normalize(features)))
+        return self.embedding(features)
 
     def read_out(self, pixels: Tensor, readout: str) -> Tensor:
         """What a solved classifier reads. `mirrored` averages it with the mirror image's."""
+        if readout == "head":
+            return self(pixels)
         views = [pixels, pixels.flip(2)] if readout == "mirrored" else [pixels]
-        return torch.stack([self.features(self.prepare(view), True) for view in views]).mean(0)
+        return torch.stack([self.features_of(view, True) for view in views]).mean(0)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """The embeddings, which are not normalised."""
-        if self.spec.readout != "none":
+        """The embeddings. They are normalised only if the spec says `unit_length`."""
+        if self.spec.solved_embedding:
             return self.embedding(self.read_out(pixels, self.spec.readout))
-        return self.embedding(self.features(self.prepare(pixels)))
+        return self.embed(self.features_of(pixels))
+
+    def _in_precision(self, run: Callable[[Any], Tensor], inputs: Any) -> Tensor:
+        with torch.autocast(self.mean.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            return run(inputs).float()
+
+
+def _keep_distances(layer: nn.Linear, head: nn.Linear | None) -> None:
+    """Start from the features' own geometry: as they are, or along random orthogonal axes.
+
+    The head starts at zero, since a random one would pull the embedding in random directions.
+    """
+    square = layer.in_features == layer.out_features
+    nn.init.eye_(layer.weight) if square else nn.init.orthogonal_(layer.weight)
+    for parameter in (layer.bias, *(head.parameters() if head else ())):
+        nn.init.zeros_(parameter)
 
 
 def initial_network(spec: ModelSpec, seed: int) -> Network:

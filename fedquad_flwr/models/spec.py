@@ -15,7 +15,7 @@ class ModelSpec:
     channels: int
     mean: tuple[float, ...]  # per channel, on the scale of 0 to 255
     std: tuple[float, ...]
-    readout: str = "none"  # else the embedding layer reads `Network.read_out`
+    readout: str = "none"  # else the classifier was solved from `Network.read_out`
     range: tuple[float, ...] | None = None  # the stored values that are black and white
     temperature: float | None = None  # divides the logits; None: not calibrated
     backbone_size: int | None = None  # images are enlarged to this, which the backbone takes whole
@@ -23,6 +23,9 @@ class ModelSpec:
     local_layers: tuple[str, ...] = ()  # patterns of the layers that each client has its own of
     frozen_layers: tuple[str, ...] = ()  # and of those that never change, beside a frozen backbone
     windows: bool = True  # a DICOM image with a window of its own is shown by that, not by `range`
+    weights: str | None = None  # the SHA-256 of the pretrained file that the backbone began with
+    tuned_blocks: int = 0  # if any, only this many of the backbone's last blocks are trained
+    unit_length: bool = False  # features and embeddings are scaled to length 1
     target: str = "one"  # an image has "one" of the classes, or "several": any number of them
     unknown_below: float | None = None  # an image with no logit as high is of an unknown class
     enrolled: tuple[int, ...] = ()  # the last classes weren't trained: each one's number of images
@@ -41,9 +44,20 @@ class ModelSpec:
         return names_a_class(self.backbone)
 
     @property
+    def solved_embedding(self) -> bool:
+        """Whether the embedding layer was solved with the head, and so reads the read-out."""
+        return self.readout in ("plain", "mirrored")
+
+    @property
     def needs_seed(self) -> bool:
         """Whether a client may use weights that the server doesn't send."""
-        return bool(self.frozen or self.local_layers or self.frozen_layers or self.own_backbone)
+        unsent = self.has_frozen_part or self.local_layers or self.frozen_layers
+        return bool(unsent or self.own_backbone)
+
+    @property
+    def has_frozen_part(self) -> bool:
+        """Whether all of the backbone is frozen, or all but its last blocks."""
+        return self.frozen or self.tuned_blocks > 0
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "ModelSpec":

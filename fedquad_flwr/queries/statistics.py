@@ -10,7 +10,7 @@ from torch.nn.functional import unfold
 
 from fedquad_flwr.evaluation.products import linear
 from fedquad_flwr.evaluation.threads import side_by_side
-from fedquad_flwr.models.closed_form import SOLVERS
+from fedquad_flwr.models.closed_form import SOLVERS, solved_head
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.objectives.targets import target_of
@@ -74,11 +74,15 @@ def feature_means(
     }
 
 
-def solved_layers(mean: Tensors, images: int, spec: ModelSpec) -> Tensors:
-    """The embedding and the head that the average `feature_means` of this many images give."""
+def solved_layers(mean: Tensors, images: int, spec: ModelSpec, readout: str = "") -> Tensors:
+    """The last layers that the average `feature_means` of this many images give."""
     sums, shares = mean["class_sums"], mean["class_counts"][:, 0]
     products = unpack_symmetric(mean["products"], sums.shape[1])
-    solve = partial(SOLVERS[spec.target], sums, shares, products)
+    readout = readout or ("head" if spec.unit_length else "plain")
+    solver = SOLVERS[spec.target]
+    solve = partial(
+        partial(solved_head, solver) if readout == "head" else solver, sums, shares, products
+    )
     # On one thread, so that its bits don't depend on the cores.
     return side_by_side(solve, [images], sums.device)[0]
 

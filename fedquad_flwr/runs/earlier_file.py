@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fedquad_flwr.federation.earlier import EarlierModel
 
 # The earlier weights mean nothing under another value of these.
-_FIXED = ("model.backbone", "model.embedding", "data.channels", "model.whiten")
+_FIXED = ("model.backbone", "model.embedding", "model.unit_length", "data.channels", "model.whiten")
 
 
 def with_earlier_model(job: Job) -> Config:
@@ -99,7 +99,9 @@ def model_id(path: Path) -> str:
 def _settings_of(spec: ModelSpec) -> dict[str, Any]:
     values: dict[str, Any] = {
         "model.backbone": spec.backbone,
-        "model.frozen": spec.frozen,
+        "model.frozen": spec.has_frozen_part,
+        "model.tuned_blocks": spec.tuned_blocks,
+        "model.unit_length": spec.unit_length,
         "model.readout": spec.readout,
         "model.whiten": False,
         "data.size": spec.size,
@@ -108,4 +110,4 @@ def _settings_of(spec: ModelSpec) -> dict[str, Any]:
         "data.rules": 1 if spec.range is None else 2,
     }
     # A solved embedding has a width of its own, and training begins a new one.
-    return values | ({"model.embedding": spec.embedding} if spec.readout == "none" else {})
+    return values | ({} if spec.solved_embedding else {"model.embedding": spec.embedding})

@@ -16,7 +16,6 @@ from fedquad_flwr.data.splits.partition import Split
 from fedquad_flwr.data.splits.partition_file import HELD_OUT
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration
-from fedquad_flwr.evaluation.probe import check_probe
 from fedquad_flwr.evaluation.retrieval import Retrieval, retrieval, retrieval_among
 from fedquad_flwr.evaluation.score import Scores, score
 from fedquad_flwr.federation.model import initial_replica
@@ -32,8 +31,6 @@ class PooledScorer(Scorer):
     def __init__(self, cfg: Config, split: Split) -> None:
         super().__init__(cfg, split.dataset.classes)
         self.split, self.dataset = split, split.dataset
-        if "probe" in cfg.eval.scores:
-            check_probe(len(self.dataset.classes), cfg.model.embedding)
         if not len(self.dataset.test):
             raise FedQuadError(
                 "the data has no test images (copies of training images don't count): add some, "
@@ -100,6 +97,7 @@ class PooledScorer(Scorer):
             floor = json.loads(path.read_bytes())
         else:
             with_head = initial_replica(spec, self.cfg.seed, device.type, bf16)
+            with_head.network.cache = model.network.cache
             scores = self._score(with_head, self.split.train, True, asked)
             floor = scores.summary() | {"retrieval": self._retrieval(with_head, scores)}
             with suppress(OSError):  # a shared cache may be read-only

@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 import torch
 
 from fedquad_flwr.config.compose import compose
@@ -9,15 +8,10 @@ from fedquad_flwr.inference import load
 from fedquad_flwr.runs.model_file import save_model
 
 
-def test_a_runs_vit_sees_the_last_corner_of_an_image(tmp_path, monkeypatch):
-    timm = pytest.importorskip("timm")
-    create = timm.create_model
-
-    def untrained(name, pretrained, **settings):
-        return create(name, False, depth=1, **settings)
-
-    monkeypatch.setattr(timm, "create_model", untrained)
-    cfg = compose(["model.backbone=timm/vit_tiny_patch16_224", "data.size=28"])
+def test_a_runs_vit_sees_the_last_corner_of_an_image(tmp_path, vit_weights):
+    cfg = compose(
+        ["model.backbone=timm/test_vit", f"model.weights={vit_weights(0)}", "data.size=28"]
+    )
     network = Federation(cfg, load_dataset(cfg.data)).replica.network
     save_model(tmp_path / "m.safetensors", network, None, "fp32")
     images = np.zeros((2, 28, 28), np.uint8)
