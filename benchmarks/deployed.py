@@ -125,7 +125,7 @@ def fedquad(case: Case, home: Path) -> Iterator[Program]:
         for number, name in enumerate(sites):
             site = services.add_site(name, write_site(home, number, case.images))
             with (site.folder / "site/site.toml").open("a") as file:
-                print('plugins = ["wide.Wide"]', file=file)
+                print('backbones = ["wide.Wide"]', file=file)
             services.connect(name, PYTHONPATH=path)
         settings = f"clients={case.sites} rounds=1000 local.epochs=1 eval.every=0 {case.overrides}"
         yield services.train(f"{settings} output=runs/first")

@@ -42,6 +42,7 @@ HOLD_SERVERAPP_SECONDS = 0.25  # short, since it keeps a run's time limits betwe
 # every 20 s, so that an outage of a minute costs no site its place.
 HEARTBEAT_SECONDS = 55.0
 KEEP_ALIVE_SECONDS = 75  # longer than nginx keeps an idle connection
+MOST_UNCLAIMED = 3  # of a site's replies. A run has no use for one that came too late
 _REPLIES = "replies"  # what a ServerApp waits for. A site waits for its node id, or an object's id
 
 
@@ -141,19 +142,26 @@ class _Shortcut:
         """A SuperNode polls only with empty hands. So what it has not answered by now is lost.
 
         A message that it never fetched whole is delivered again. Any other is deleted, which tells
-        the ServerApp at once.
+        the ServerApp at once. So are old replies that nobody has fetched, which fill memory.
         """
+        answered = []
         for id_, message in list(self.state.message_ins_store.items()):
             sent = message.metadata
-            if sent.dst_node_id != node or not sent.delivered_at or self._is_answered(id_):
+            if sent.dst_node_id != node or not sent.delivered_at:
                 continue
-            reply = self.state.message_ins_id_to_message_res_id.get(id_)
-            if id_ in self.objects and not reply:
+            if self._is_answered(id_):
+                answered.append(id_)
+            elif id_ in self.objects and not self._reply_to(id_):
                 sent.delivered_at = ""
-                continue
-            self.objects.delete(reply)
-            self.state.delete_messages({id_})
-            self._wake(_REPLIES)
+            else:
+                self._delete(id_)
+        for id_ in answered[:-MOST_UNCLAIMED]:
+            self._delete(id_)
+
+    def _delete(self, id_: str) -> None:
+        self.objects.delete(self._reply_to(id_))
+        self.state.delete_messages({id_})
+        self._wake(_REPLIES)
 
     async def _site_pulls_object(self, asked: Any) -> Any:
         if self.objects.get(asked.object_id) == b"":  # the ServerApp has yet to push it
@@ -192,6 +200,9 @@ class _Shortcut:
         while not (id_ := next(filter(self._is_settled, asked.message_ids), None)):
             if not await self._wait_for(_REPLIES, end - time.monotonic()):
                 break
+        if id_ and not self._is_answered(id_):  # Flower would keep both until the run ends
+            self.objects.delete(id_)
+            self.objects.delete(self._reply_to(id_))
         asked.message_ids[:] = [id_] if id_ else []
         return runtime_handlers.pull_messages(asked, self.state, task)
 
@@ -209,11 +220,13 @@ class _Shortcut:
         return self.state.nodes[message.metadata.dst_node_id].online_until < time.time()
 
     def _is_answered(self, id_: str) -> bool:
-        reply = self.state.message_ins_id_to_message_res_id.get(id_)
-        if not self.objects.get(reply):
+        if not self.objects.get(reply := self._reply_to(id_)):
             return False
         parts = iterate_object_tree(self.objects.get_object_tree(reply))
         return all(self.objects.get(part.object_id) for part in parts)
+
+    def _reply_to(self, id_: str) -> str | None:
+        return self.state.message_ins_id_to_message_res_id.get(id_)
 
     async def _wait_for(self, key: Hashable, seconds: float) -> bool:
         """Returns whether `_wake` was called with the key in time."""

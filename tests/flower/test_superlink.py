@@ -154,6 +154,20 @@ def test_a_message_that_never_arrived_is_delivered_again(link, connect):
     assert values(link.grid.pull_messages([id_])) == [7]
 
 
+def test_late_replies_do_not_pile_up(link, connect):
+    slow, other = connect(), connect()
+    waiting, ids, sizes = link.send(other, -1), [], []
+    other.reply(other.fetch())
+    for value in range(superlink.MOST_UNCLAIMED + 2):
+        ids.append(link.send(slow, value))
+        slow.reply(slow.fetch())
+        assert slow.poll() is None
+        sizes.append(len(link.state.object_store))
+    assert sizes[0] < sizes[-3] == sizes[-1]
+    assert values(link.grid.pull_messages(ids[-1:])) == [value]
+    assert values(link.grid.pull_messages([waiting])) == [-1]
+
+
 @pytest.mark.parametrize("uploading", [False, True])
 def test_a_killed_site_gets_straight_back_in_and_its_message_fails(link, connect, uploading):
     site = connect()
@@ -169,13 +183,19 @@ def test_a_killed_site_gets_straight_back_in_and_its_message_fails(link, connect
     assert len(link.state.object_store) == 0
 
 
-def test_a_site_that_leaves_fails_its_message_and_a_silent_one_has_over_a_minute(link, connect):
+@pytest.mark.parametrize("uploading", [False, True])
+def test_a_site_that_leaves_fails_its_message_and_a_silent_one_has_over_a_minute(
+    link, connect, uploading
+):
     site = connect()
     id_ = link.send(site)
+    if uploading:
+        site.reply(site.fetch(), leave_out=1)
     assert link.state.nodes[site.node].online_until > time.time() + 100
     link.sites.pop().connection.__exit__(None, None, None)
     [reply] = link.grid.pull_messages([id_])
     assert reply.error.code == ErrorCode.NODE_UNAVAILABLE
+    assert len(link.state.object_store) == 0
 
 
 def test_no_request_passes_without_its_own_credentials(link, connect):
