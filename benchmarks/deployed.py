@@ -1,7 +1,7 @@
 """A deployed round of FedQuad, beside one of a stock Flower app that only echoes a model.
 
-    python benchmarks/deployed.py                       # every case, with both apps
-    python benchmarks/deployed.py fedquad --cases 3-sites
+    python benchmarks/deployed.py                    # FedQuad in every case, the echo in the first
+    python benchmarks/deployed.py echo --cases 100-mb
 
 FedQuad runs under `fedquad server` and `fedquad site`, with training and masks. The echo runs on
 the set-up of docs/stock-supernodes.md. Both go through TLS and nginx, with all on this machine.
@@ -13,11 +13,11 @@ import os
 import re
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -31,14 +31,16 @@ class Case(NamedTuple):
     sites: int
     images: int  # at each site, of 32 x 32 x 3
     values: int  # of the model
+    rounds: int  # that are timed
     overrides: str = ""
 
 
 CASES = {
-    "3-sites": Case(3, 500, 406_349),  # the default network, with ten classes
-    "10-sites": Case(10, 500, 406_349),
-    "100-mb": Case(3, 100, 25_000_000, "model.backbone=wide.Wide"),
+    "3-sites": Case(3, 500, 406_349, 20),  # the default network, with ten classes
+    "10-sites": Case(10, 500, 406_349, 5),
+    "100-mb": Case(3, 100, 25_000_000, 3, "model.backbone=wide.Wide"),
 }
+MOST_ECHOES = 6  # rounds, since each takes long
 
 WIDE = """
 from torch import nn
@@ -87,7 +89,7 @@ def main(grid, context):
                 assert reply.has_content()
                 pending.remove(reply.metadata.reply_to_message_id)
         with open("runs/first/metrics.jsonl", "a") as file:
-            print(json.dumps(dict(client_seconds=0, clients=nodes, missing={})), file=file)
+            print(json.dumps(dict(clients=nodes, missing={})), file=file)
 """
 
 
@@ -132,64 +134,76 @@ def fedquad(case: Case, home: Path) -> Iterator[Program]:
 
 
 def used_so_far() -> list[float]:
-    """The time, the CPU seconds of all that we have started, and the bytes that nginx has read."""
+    """The CPU seconds of all that we have started, and the bytes that nginx has read."""
     cpu = wire = 0.0
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             cpu += sum(process.cpu_times()[:4])  # with those of its children that have ended
             wire += process.io_counters().read_chars if process.name() == "nginx" else 0
-    return [time.perf_counter(), cpu, wire]
+    return [cpu, wire]
 
 
 def peak_megabytes() -> dict[str, int]:
     """Of the largest process of each kind."""
     kinds = {"flower.supernode": "site", "flwr-serverapp": "serverapp", ".superlink": "superlink"}
-    peaks: dict[str, int] = {}
+    peaks = dict.fromkeys(kinds.values(), 0)
     for process in psutil.Process().children(recursive=True):
-        for kind in (kinds[word] for word in kinds if word in " ".join(process.cmdline())):
-            [size] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-            peaks[kind] = max(peaks.get(kind, 0), int(size) * 1024 // 10**6)
+        with suppress(psutil.Error):
+            for kind in (kinds[word] for word in kinds if word in " ".join(process.cmdline())):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                [size] = re.findall(r"VmHWM:\s*(\d+)", status)
+                peaks[kind] = max(peaks[kind], int(size) * 1024 // 10**6)
     return peaks
 
 
-def measure(app: str, case: Case, rounds: int, home: Path) -> dict[str, object]:
-    """From the end of one round to the end of the next. The first is left out."""
-    metrics, ends = home / "server/runs/first/metrics.jsonl", list[list[float]]()
+def measure(app: str, case: Case, rounds: int, home: Path) -> dict[str, Any]:
+    """Means of a round, from the end of the first round to the end of the last."""
+    metrics = home / "server/runs/first/metrics.jsonl"
     with {"echo": echo, "fedquad": fedquad}[app](case, home) as run:
 
-        def another_round() -> bool:
+        def has_done(count: int) -> bool:
             assert run.process.poll() is None, run.said
-            return metrics.exists() and metrics.read_text().count("\n") > len(ends)
+            return metrics.exists() and metrics.read_text().count("\n") >= count
 
-        while len(ends) <= rounds:
-            wait_for(another_round, "a round")
-            ends.append(used_so_far())
-        peaks = {"peak_mb": peak_megabytes()} if app == "fedquad" else {}
+        def after(count: int) -> np.ndarray:
+            for each in range(1, count + 1):
+                wait_for(partial(has_done, each), f"round {each}")
+            return np.array([metrics.stat().st_mtime, *used_so_far()])
+
+        first = after(1)
+        seconds, cpu, wire = (after(1 + rounds) - first) / rounds
+        peaks = peak_megabytes()
     lines = list(map(json.loads, metrics.read_text().splitlines()[1 : rounds + 1]))
     assert all(len(line["clients"]) == case.sites and not line["missing"] for line in lines)
-    seconds, cpu, wire = np.diff(ends, axis=0).T
-    return {
-        "seconds": round(seconds.mean(), 2),
-        "rounds": seconds.round(1).tolist(),
-        "training": round(np.mean([line["client_seconds"] for line in lines]) / case.sites, 2),
-        "cpu_seconds": round(cpu.mean(), 2),
-        "mb_through_nginx": round(wire.mean() / 1e6, 1),
-    } | peaks
+    found = {"seconds": seconds, "cpu_seconds": cpu, "mb_through_nginx": wire / 1e6}
+    if app == "fedquad":
+        down, up = (lines[-1]["bytes"][way] / case.sites for way in ("down", "up"))
+        assert down >= 4 * case.values and up >= 8 * case.values  # a masked value has 64 bits
+        found["training_seconds"] = np.mean([x["client_seconds"] for x in lines]) / case.sites
+        found |= {"mb_to_a_site": down / 1e6, "mb_from_a_site": up / 1e6}
+        found |= {f"{kind}_peak_mb": size for kind, size in peaks.items()}
+    return {name: round(value, 2) for name, value in found.items()}
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("app", nargs="?", choices=("echo", "fedquad"), help="by default, both")
+    parser.add_argument("app", nargs="?", choices=("echo", "fedquad"), help="only this one")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="to time, after the first")
     parser.add_argument("--images", type=int, help="at each site; with few, messages dominate")
     args = parser.parse_args()
     for name in args.cases:
         case, seconds = CASES[name]._replace(images=args.images or CASES[name].images), []
-        for app in [args.app] if args.app else ["echo", "fedquad"]:
+        by_default = ["echo", "fedquad"] if name == args.cases[0] else ["fedquad"]
+        for app in [args.app] if args.app else by_default:
+            rounds = min(case.rounds, MOST_ECHOES) if app == "echo" else case.rounds
             with tempfile.TemporaryDirectory() as scratch:
-                found = measure(app, case, args.rounds, Path(scratch))
+                found = measure(app, case, args.rounds or rounds, Path(scratch))
             print(json.dumps({"case": name, "app": app} | found), flush=True)
             seconds.append(found["seconds"])
-        if not args.app:
+        if len(seconds) == 2:
             print(f"{name}: FedQuad is {np.divide(*seconds):.1f} times as fast", flush=True)
+
+
+if __name__ == "__main__":
+    main()
