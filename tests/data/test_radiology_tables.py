@@ -30,6 +30,8 @@ def test_chestx_ray14_has_its_split_in_two_lists(tmp_path):
     table = save(tmp_path / "Data_Entry_2017.csv", heading, *rows)
     save(tmp_path / "train_val_list.txt", "00_000.png", "01_000.png", "03_000.png", "99_000.png")
     assert read(table) == (("Edema", "Mass"), ROWS)
+    tabs = table.read_text().replace(",", "\t").replace("Patient Age", "Size[Width,Height]")
+    assert read(save(tmp_path / "tabs.tsv", tabs)) == (("Edema", "Mass"), ROWS)
     save(tmp_path / "test_list.txt", "02_000.png\r", "")
     assert listing(table).splits == ["train", "train", "test", "train"]
     save(tmp_path / "test_list.txt", "02_000.png", "03_000.png")
@@ -67,7 +69,7 @@ def test_rsna_haemorrhage_has_a_row_for_each_image_and_label(tmp_path):
     table = save(tmp_path / "stage_2_train.csv", "ID,Label", *rows, rows[0])
     assert read(table) == (names, ROWS)
     assert read(save(table, "ID,Label", *rows[:-1]))[1][-1] == [0, -1]
-    with pytest.raises(FedQuadError, match="line 10 and an earlier one disagree"):
+    with pytest.raises(FedQuadError, match="line 10 and an earlier one differ"):
         read(save(table, "ID,Label", *rows, "ID_0e_epidural,0"))
 
 

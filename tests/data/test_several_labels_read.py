@@ -50,6 +50,16 @@ def test_a_column_for_each_label(read):
     assert read("a,b", "1,0", "0,1", labels="several") == (("a", "b"), ROWS[:2])
 
 
+def test_one_odd_cell_does_not_cost_a_label_its_column(read):
+    rows = ["1,0,1", "0,1,1", "0,0,0"] * 4
+    assert read("a,b,c", *rows, "NA,\N{MINUS SIGN}1,1.00E+00")[1][-1] == [-1, -1, 1]
+    for odd in ("2", "approx 1", "?"):
+        with pytest.raises(FedQuadError, match=r"line 14 has .* under 'b'"):
+            read("a,b,c", *rows, f"1,{odd},1")
+    with pytest.raises(FedQuadError, match=r"line \d: the label .* line break"):
+        read("label", "a", "b", "a|b", '"a\nb"')
+
+
 def test_a_label_matrix(tmp_path):
     def read(train, test):
         arrays = {"train_labels": np.asfortranarray(train), "test_labels": test}

@@ -71,7 +71,7 @@ def from_matrix(
         matrix = np.maximum(matrix, ABSENT)
         notes.append("The labels are all 1 or -1, so -1 is read as absent")
     if unsure := np.count_nonzero(matrix == UNKNOWN):
-        notes.append(f"{unsure:,} labels are -1, uncertain: those are neither learned nor scored")
+        notes.append(f"{unsure:,} labels are -1 or NA, and are neither learned nor scored")
     odd = np.flatnonzero(((matrix == PRESENT).sum(1) != 1) | (matrix == UNKNOWN).any(1))
     if len(odd) and (asked == "one" or (asked == "auto" and len(odd) < SLIPS * len(matrix))):
         ones = some([*compress(names, matrix[odd[0]] == PRESENT)]) or "no class"

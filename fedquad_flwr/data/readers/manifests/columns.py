@@ -1,5 +1,7 @@
 """Which of a table's columns hold the path, the label, the site and the split."""
 
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from fedquad_flwr.config.schema import ColumnsConfig, DataConfig
 from fedquad_flwr.data.dataset import canonical, some
+from fedquad_flwr.data.labels import UNKNOWN
 from fedquad_flwr.data.readers.labels import is_missing
 from fedquad_flwr.data.readers.manifests.header import Table, key
 from fedquad_flwr.data.readers.manifests.locate import Finder, has_suffix, sample
@@ -29,12 +32,11 @@ LIKELY = {
     "label": {"target", "category", "diagnosis", "dx", "classid", "classlabel", "labelname"},
     "split": {"set", "subset", "partition", "datasplit", "splits", "traintest", "traintestsplit"},
 }
-LIKELY["path"] |= {"idcode", "fname", "filenames", "paths", "images"}
+LIKELY["path"] |= {"imageindex", "idcode", "fname", "filenames", "paths", "images"}
 LIKELY["split"] |= {"dataset", "phase", "usage", "use"}
 FLAGS = {"0": False, "0.0": False, "false": False, "no": False, "": False}
 FLAGS |= {"1": True, "1.0": True, "true": True, "yes": True}
-MARKS = {cell: int(flag) for cell, flag in FLAGS.items()} | {"-1": -1, "-1.0": -1}
-MARKS |= {cell.replace(".", ","): mark for cell, mark in MARKS.items()}
+TYPOS = 0.1  # a column of 0 and 1 may have this share of other cells, and still be meant as a label
 FINDINGS = {"findinglabels", "findinglabel", "findings", "finding", "tags"}  # the last resort
 NO_LABELS = {"sex", "gender", "fold", "kfold", *USUAL["site"], *USUAL["split"], *USUAL["group"]}
 MOST_SPLITS = 1000  # distinct cells, as in train_0, train_1...
@@ -67,6 +69,7 @@ class ManifestSettings:
     def headings(self, role: str) -> set[str]:
         name = getattr(self.named, role)
         likely = LIKELY[role] if self.rules > 1 else set()
+        likely = likely | FINDINGS if likely and role == "label" else likely
         return USUAL[role] | likely | ({key(str(name))} if name else set())
 
 
@@ -194,18 +197,20 @@ class Columns:
             i
             for i in self.free
             if header[i] and not _flagged_split(header[i]) and key(header[i]) not in NO_LABELS
-            if any(columns[i]) and all(cell.lower() in MARKS for cell in set(columns[i]))
+            if _holds_marks(columns[i])
         ]
 
     def _from_columns(self, places: list[int]) -> list[str]:
         table, matrix = self.table, np.empty((len(self.table.lines), len(places)), np.int8)
         for place, i in enumerate(places):
-            if odd := [cell for cell in set(table.columns[i]) if cell.lower() not in MARKS]:
+            marks = {cell: mark_of(cell) for cell in set(table.columns[i])}
+            if odd := [cell for cell, mark in marks.items() if mark is None]:
                 line = table.lines[table.columns[i].index(min(odd))]
                 raise FedQuadError(
-                    f"line {line} has {min(odd)!r} under {table.header[i]!r}, not 1, 0 or -1"
+                    f"line {line} has {min(odd)!r} under {table.header[i]!r}, not 1, 0 or -1."
+                    " Correct it, or name the labels' columns as in 'data.columns.label=\"a|b\"'"
                 )
-            matrix[:, place] = [MARKS[cell.lower()] for cell in table.columns[i]]
+            matrix[:, place] = [marks[cell] for cell in table.columns[i]]
         names = self.label_columns = [table.header[i] for i in places]
         found = from_matrix(names, matrix, self.settings.labels, lambda i: f"line {table.lines[i]}")
         self.free = [i for i in self.free if i not in places]
@@ -269,6 +274,22 @@ class Columns:
             f"none of the columns {some(self.table.header, 30)} is known to hold the {role}: name"
             f" it with data.columns.{role}"
         )
+
+
+def mark_of(cell: str) -> int | None:
+    """What a cell under a label's heading says, if anything. A blank is absent, and NA unknown."""
+    if cell.lower() in FLAGS:
+        return int(FLAGS[cell.lower()])
+    with suppress(ValueError):
+        if (number := float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))) in (-1, 0, 1):
+            return int(number)
+    return UNKNOWN if is_missing(cell) and any(map(str.isalpha, cell)) else None
+
+
+def _holds_marks(cells: list[str]) -> bool:
+    filled = {cell: count for cell, count in Counter(cells).items() if not is_missing(cell)}
+    odd = sum(count for cell, count in filled.items() if mark_of(cell) is None)
+    return bool(filled) and odd <= TYPOS * sum(filled.values())
 
 
 def _flagged_split(heading: str) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from fedquad_flwr.data.readers.manifests.columns import Columns
+from fedquad_flwr.data.readers.manifests.columns import Columns, mark_of
 from fedquad_flwr.data.readers.manifests.header import Table, key
 from fedquad_flwr.data.readers.manifests.locate import Finder, sample
 from fedquad_flwr.data.readers.several_labels import NO_FINDING, SEPARATORS
@@ -18,22 +18,35 @@ BOXES = (
 
 
 def with_label_columns(table: Table, finder: Finder) -> Table:
-    """The table as it is, unless its rows read `IMAGE_LABEL,1` or `IMAGE_LABEL,0`."""
-    if len(table.columns) != 2 or not set(table.columns[1]) <= {"0", "1"}:
+    """The table as it is, unless under `ID,Label` its rows read `IMAGE_LABEL,1` and so on."""
+    keys = list(map(key, table.header))
+    if not {"id", "label"} <= set(keys):
         return table
-    tried = sample(table.columns[0])
+    ids, cells = (table.columns[keys.index(each)] for each in ("id", "label"))
+    tried = [cell for cell in sample(ids) if "_" in cell]
+    if not tried or any(mark_of(cell) is None for cell in set(cells)):
+        return table
     is_image = finder.test_for(tried)
-    if any(map(is_image, tried)) or not all(is_image(cell.rpartition("_")[0]) for cell in tried):
+    if any(map(is_image, tried)) or not any(is_image(cell.rpartition("_")[0]) for cell in tried):
         return table
-    lines: dict[str, int] = {}
+    first: dict[str, int] = {}
     marks = defaultdict[str, dict[str, str]](dict)  # by label, then by image
-    for line, cell, mark in zip(table.lines, *table.columns, strict=True):
-        image, _, label = cell.rpartition("_")
-        lines.setdefault(image, line)
-        if marks[label].setdefault(image, mark) != mark:
-            raise FedQuadError(f"line {line} and an earlier one disagree about {cell!r}")
-    columns = [[said.get(image, "-1") for image in lines] for said in marks.values()]
-    return Table([table.header[0], *marks], list(lines.values()), [list(lines), *columns], True)
+    for row, (name, cell) in enumerate(zip(ids, cells, strict=True)):
+        image, _, label = name.rpartition("_")
+        first.setdefault(image, row)
+        if marks[label].setdefault(image, cell) != cell:
+            raise FedQuadError(f"line {table.lines[row]} and an earlier one differ on {name!r}")
+    others = [i for i, each in enumerate(keys) if each not in ("id", "label")]
+    return Table(
+        ["path", *marks, *(table.header[i] for i in others)],
+        [table.lines[row] for row in first.values()],
+        [
+            list(first),
+            *([said.get(image, "NA") for image in first] for said in marks.values()),
+            *([table.columns[i][row] for row in first.values()] for i in others),
+        ],
+        headed=True,
+    )
 
 
 def one_row_each(

@@ -63,6 +63,8 @@ def read_rows(part: Part, alone: bool, several: LabelLists | None) -> Rows:
     found |= {role: cells for role, cells in (("site", sites), ("group", groups)) if cells}
     rows = Rows(found, columns.table.lines)
     found, lines = _labelled(rows, part) if rules > 1 else rows
+    if several and not columns.label_columns:
+        _check_text("label", found["label"], lines)
     cells = {"label": _marked(found.pop("label"), lines, several)} if several else {}
     cells |= {role: _cleaned(role, values, lines, rules) for role, values in found.items()}
     if rules == 1:
@@ -125,8 +127,17 @@ def _marked(cells: list[str], lines: list[int], several: LabelLists) -> list[str
     return cells
 
 
+def _check_text(role: str, cells: list[str], lines: list[int]) -> None:
+    for cell in filter(CONTROL.search, dict.fromkeys(cells)):
+        raise FedQuadError(
+            f"line {lines[cells.index(cell)]}: the {role} {cell[:40]!r} holds a line break or"
+            " a control character. Is a quote left open?"
+        )
+
+
 def _cleaned(role: str, cells: list[str], lines: list[int], rules: int = 2) -> list[str]:
     """Each distinct cell is checked and tidied once."""
+    _check_text(role, cells, lines)
     clean = {}
     for cell in dict.fromkeys(cells):
         if rules > 1 and is_missing(cell):
@@ -135,11 +146,6 @@ def _cleaned(role: str, cells: list[str], lines: list[int], rules: int = 2) -> l
             raise FedQuadError(
                 f"line {lines[cells.index(cell)]} has no {role}{said}: fill it in, or delete the"
                 f" row{way_out}"
-            )
-        if CONTROL.search(cell):
-            raise FedQuadError(
-                f"line {lines[cells.index(cell)]}: the {role} {cell[:40]!r} holds a line break or"
-                " a control character. Is a quote left open?"
             )
         # spreadsheets.write_rows guards a formula with an apostrophe.
         text = cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
