@@ -29,7 +29,7 @@ def alone(order: Order, client: int, executor: Executor) -> Work:
     network, centres = executor.replica.network, None
     if (readout := task.cfg.model.readout) != "none":
         means = feature_means_of(order, visit.index, network)(Threshold(0))
-        layers = solved_layers(moved(means, "cpu"), len(visit.index), network.spec)
+        layers = solved_layers(moved(means, "cpu"), len(visit.index), network.spec, readout)
         network = rebuilt(network, layers, readout)
     elif not network.spec.head:
         centres = class_centres(visit.embeddings().cpu(), visit.labels.cpu(), visit.classes)

@@ -11,11 +11,8 @@ from typing import NamedTuple
 
 from fedquad_flwr.client.device import keep_freed_memory
 from fedquad_flwr.client.recorder import Recorder
-from fedquad_flwr.data.cache import cache_root
 from fedquad_flwr.evaluation.feature_cache import FeatureCache
 from fedquad_flwr.evaluation.threads import use_threads
-from fedquad_flwr.models import weights
-from fedquad_flwr.models.backbones import require_weights
 from fedquad_flwr.models.inherited import inherit
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
@@ -55,11 +52,9 @@ class Replicas:
         inherited: bytes = b"",
         cache: Path | None = None,
     ) -> None:
-        if spec.weights and not weights.is_known(spec.weights):
-            require_weights(spec.backbone, spec.weights, None)
         # Frozen layers come from here, and so does the start of local ones.
         self._network = inherit(initial_network(spec, seed), inherited)
-        self._network.cache = FeatureCache(cache or cache_root(None))
+        self._network.cache = FeatureCache(cache) if cache else None
         self.spec, self._device, self._bf16 = spec, device, bf16
         self._idle: list[Replica] = []
         self._lock = threading.Lock()

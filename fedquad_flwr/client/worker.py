@@ -16,6 +16,7 @@ from fedquad_flwr.client.progress import Progress
 from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.client.streams import Streams
 from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.models.backbones import require_weights
 from fedquad_flwr.models.inherited import bytes_in
 from fedquad_flwr.queries.messages import Reply, Task
 from fedquad_flwr.queries.respond import Release
@@ -53,12 +54,14 @@ class Worker:
         return self._attend_all(task, release)
 
     def replicas(self, task: Task) -> Replicas:
-        runtime = task.cfg.runtime
-        seed = task.cfg.seed if task.spec and task.spec.needs_seed else 0  # so that runs share them
+        runtime, spec = task.cfg.runtime, task.spec
+        assert spec
+        seed = task.cfg.seed if spec.needs_seed else 0  # so that runs share them
+        cache = self.host.dataset(task).folder.parent if spec.has_frozen_part else None
+        bf16, inherited = runtime.precision == "bf16", bytes_in(task.tensors)
         with self._lock:
-            return self._replicas(
-                task.spec, seed, runtime.device, runtime.precision == "bf16", bytes_in(task.tensors)
-            )
+            require_weights(spec.backbone, spec.weights, task.cfg.model.weights)
+            return self._replicas(spec, seed, runtime.device, bf16, inherited, cache)
 
     def _attend_all(self, task: Task, release: Release) -> Reply:
         runtime, work, order = task.cfg.runtime, WORK[task.kind], self._order(task)

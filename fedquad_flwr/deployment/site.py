@@ -22,6 +22,7 @@ from fedquad_flwr.deployment.acceptance import check_task
 from fedquad_flwr.deployment.host import SiteHost
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest
 from fedquad_flwr.deployment.site_log import SiteLog
+from fedquad_flwr.deployment.site_weights import check_weights
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration, metrics
 from fedquad_flwr.evaluation.classifiers import classifier, top_class
@@ -62,10 +63,12 @@ class Site:
     def _answer(self, task: Task) -> Reply:
         if not self.settings.trusts_server:
             check_task(task, self.settings)
+        check_weights(task, self.settings.weights)
         threads = self.settings.threads or task.cfg.runtime.threads
         runtime = replace(task.cfg.runtime, threads=threads, memory=self.settings.memory)
         data = replace(task.cfg.data, name="custom")  # a site's images are never published ones
-        cfg = replace(task.cfg, runtime=runtime, data=data)
+        model = replace(task.cfg.model, weights=self.settings.weights)  # never the server's path
+        cfg = replace(task.cfg, runtime=runtime, data=data, model=model)
         task = replace(task, cfg=cfg, clients=task.clients[:1])
         return respond(task, self.host, self._handlers[task.kind])
 

@@ -38,4 +38,5 @@ def with_mean_local_layers(
     spec, network = replace(population.spec, local_layers=()), model.network
     whole = initial_replica(spec, population.cfg.seed, model.device.type, network.bf16)
     whole.network.load_state_dict(network.state_dict())
+    whole.network.cache = network.cache
     return whole, exchange.bytes

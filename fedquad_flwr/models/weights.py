@@ -60,10 +60,6 @@ def from_hub(repository: str) -> str | None:
         ) from error
 
 
-def is_known(digest: str) -> bool:
-    return digest in _FOUND
-
-
 def path_of(digest: str) -> Path:
     """The file with this SHA-256, which `from_file` or `from_hub` must have met."""
     if digest not in _FOUND:

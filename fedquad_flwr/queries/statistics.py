@@ -74,11 +74,10 @@ def feature_means(
     }
 
 
-def solved_layers(mean: Tensors, images: int, spec: ModelSpec, readout: str = "") -> Tensors:
+def solved_layers(mean: Tensors, images: int, spec: ModelSpec, readout: str) -> Tensors:
     """The last layers that the average `feature_means` of this many images give."""
     sums, shares = mean["class_sums"], mean["class_counts"][:, 0]
     products = unpack_symmetric(mean["products"], sums.shape[1])
-    readout = readout or ("head" if spec.unit_length else "plain")
     solver = SOLVERS[spec.target]
     solve = partial(
         partial(solved_head, solver) if readout == "head" else solver, sums, shares, products

@@ -200,9 +200,9 @@ def test_every_setting_that_holds_free_text_has_been_reviewed():
     never_read_at_a_site = {
         "data.name", "data.path", "data.cache", "data.images", "partition.path", "output", "resume",
         "eval.positive_class", "eval.scores", "runtime.ray_address", "data.test_sites",
-        "model.init",
+        "model.init", "model.weights",
     }  # fmt: skip
     assert set(texts(Config)) == refused_by_name | never_read_at_a_site
     assert set(texts(type(SPEC))) == {
-        "backbone", "classes", "readout", "local_layers", "frozen_layers", "target",
+        "backbone", "classes", "readout", "local_layers", "frozen_layers", "target", "weights",
     }  # fmt: skip
