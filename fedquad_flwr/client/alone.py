@@ -23,7 +23,7 @@ from fedquad_flwr.tensors import moved, under
 def alone(order: Order, client: int, executor: Executor) -> Work:
     """Its classifier is made from all its classes, however small, since it goes nowhere."""
     task, test = order.task, order.dataset.test
-    visit = visit_of(order, client, executor, {})
+    visit = visit_of(order, client, executor, {}, order.host.images_of(task, order.dataset, client))
     yield from train(visit)
     check_finite(executor.replica.weights())
     network, centres = executor.replica.network, None

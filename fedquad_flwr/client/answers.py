@@ -40,6 +40,7 @@ class Order(NamedTuple):
     weights: Tensors
     shared: Tensors
     states: Tensors  # named CLIENT/NAME, on the CPU
+    threshold: Threshold
 
 
 Work = Generator[None, None, Answer]
@@ -49,13 +50,15 @@ def training(order: Order, client: int, executor: Executor) -> Work:
     task, host, dataset, weights = order.task, order.host, order.dataset, order.weights
     kept = host.load_state(task, under(client, order.states))
     residual = kept.pop(RESIDUAL, None)
-    visit = visit_of(order, client, executor, kept)
+    index = host.images_of(task, dataset, client)
+    visit = visit_of(order, client, executor, kept, _without_rare_classes(order, index))
     yield from train(visit)
     if task.details.get("geometry") and not host.at_site:
         visit.report("geometry", _geometry(executor.replica, dataset))
     # What a visit holds is overwritten by the executor's next.
     state = {k: t.clone() for k, t in visit.state.items()} if executor.recorder else visit.state
-    answer = answer_of(visit, state)
+    # It weighs what it joined with, so its weight doesn't show what it has left out.
+    answer = answer_of(visit, state)._replace(images=len(index))
     if client in task.details.get("poisoned", ()):
         answer.values.update(nest("weights", _poisoned(executor.replica, weights)))
     if task.details.get("encoded"):
@@ -63,10 +66,20 @@ def training(order: Order, client: int, executor: Executor) -> Work:
     return answer._replace(state=host.store_state(task, answer.state))
 
 
-def visit_of(order: Order, client: int, executor: Executor, kept: Tensors) -> ClientVisit:
-    """`kept` is the client's state from its last visit."""
-    task, host, dataset, store, weights, shared, _ = order
-    index = host.images_of(task, dataset, client)
+def _without_rare_classes(order: Order, index: np.ndarray) -> np.ndarray:
+    if not order.threshold.to_train:
+        return index
+    kept = index[order.threshold.trainable(order.store.labels[index], len(order.dataset.classes))]
+    if not len(kept):
+        raise BadReply("all its classes are too rare to train on without cover from other sites")
+    return kept
+
+
+def visit_of(
+    order: Order, client: int, executor: Executor, kept: Tensors, index: np.ndarray
+) -> ClientVisit:
+    """`kept` is the client's state from its last visit, and `index` has the images to train on."""
+    task, host, dataset, store, weights, shared, *_ = order
     return ClientVisit(
         task.cfg, executor.replica, store, index, stream_of(host, dataset, index, client),
         task.round, dict(weights), dict(shared), {k: store.upload(t) for k, t in kept.items()},

@@ -18,6 +18,7 @@ from fedquad_flwr.client.streams import Streams
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.models.backbones import require_weights
 from fedquad_flwr.models.inherited import bytes_in
+from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.messages import Reply, Task
 from fedquad_flwr.queries.respond import Release
 from fedquad_flwr.tensors import moved, under
@@ -64,7 +65,11 @@ class Worker:
             return self._replicas(spec, seed, runtime.device, bf16, inherited, cache)
 
     def _attend_all(self, task: Task, release: Release) -> Reply:
-        runtime, work, order = task.cfg.runtime, WORK[task.kind], self._order(task)
+        runtime, work, order = (
+            task.cfg.runtime,
+            WORK[task.kind],
+            self._order(task, release.threshold),
+        )
         total, started, seconds = PartialSum(task, self.host.explain), time.perf_counter(), [0.0]
         sizes = {c: len(self.host.images_of(task, order.dataset, c)) for c in task.clients}
         progress = Progress(task, sizes)
@@ -91,13 +96,13 @@ class Worker:
         reply.details["seconds"] = sum(seconds)
         return reply
 
-    def _order(self, task: Task) -> Order:
+    def _order(self, task: Task, threshold: Threshold) -> Order:
         device, dataset = task.cfg.runtime.device, self.host.dataset(task)
         weights, shared = (
             moved(under(part, task.tensors), device) for part in ("weights", "shared")
         )
         store, states = self._store(dataset, device), under("state", task.tensors)
-        return Order(task, self.host, dataset, store, weights, shared, states)
+        return Order(task, self.host, dataset, store, weights, shared, states, threshold)
 
     def _store(self, dataset: Dataset, device: str) -> ImageStore:
         key = (dataset.folder, dataset.classes, device)

@@ -2,7 +2,9 @@
 
 import logging
 import socket
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,14 +15,16 @@ from fedquad_flwr.data.labels import class_counts
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.readers.manifests.columns import NeedsManifest
 from fedquad_flwr.data.readers.sources import find_source
-from fedquad_flwr.data.splits.calibration_images import SITE_MIN_CLASS_COUNT
 from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.deployment.acceptance import foreign_columns
+from fedquad_flwr.deployment.masking import Masking
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest, for_the_server
 from fedquad_flwr.deployment.storage import SiteStorage
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.privacy.cover import cover_cap
+from fedquad_flwr.privacy.pins import Refused
 from fedquad_flwr.privacy.threshold import Threshold
-from fedquad_flwr.queries.messages import BadReply, Task
+from fedquad_flwr.queries.messages import BadReply, Reply, Task
 from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors, moved
 
@@ -35,15 +39,26 @@ class SiteHost:
     def __init__(self, settings: SiteSettings) -> None:
         self.settings, self.storage = settings, SiteStorage(settings.output)
         self.id = digest(f"{socket.gethostname()}{settings.data_path}")
-        self.lost_state = False
+        self.masking, self.lost_state = Masking(settings), False
         self._loaded: dict[str, Dataset] = {}
 
     def threshold(self, task: Task) -> Threshold:
-        asked = task.cfg.privacy.min_class_count
-        return Threshold(max(SITE_MIN_CLASS_COUNT, self.settings.min_class_count, asked))
+        """Only the site's operator can have it train on classes under the threshold."""
+        least = max(cover_cap(task.cfg), self.settings.min_class_count)
+        return Threshold(least, least if self.settings.cover is None else self.settings.cover)
+
+    def protect(self, task: Task, answer: Callable[[Threshold], Reply]) -> Reply:
+        counts = partial(self.class_counts, task)
+        return self.masking.protect(task, self.threshold(task), answer, counts)
+
+    def class_counts(self, task: Task) -> np.ndarray:
+        """Of its training images."""
+        dataset = self.dataset(task)
+        labels = dataset.train.labels[self.images_of(task, dataset, 0)]
+        return class_counts(labels, len(dataset.classes))
 
     def explain(self, error: Exception) -> str:
-        return str(error) if isinstance(error, BadReply) else for_the_server(error)
+        return str(error) if isinstance(error, BadReply | Refused) else for_the_server(error)
 
     def dataset(self, task: Task) -> Dataset:
         dataset = self.own_dataset(task)

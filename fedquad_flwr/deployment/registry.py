@@ -9,14 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from fedquad_flwr.config.limits import MAX_CLASSES, check_count
+from fedquad_flwr.config.limits import MAX_CLASSES, MAX_SITES, check_count
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import canonical, sorted_names
 from fedquad_flwr.data.images.pixel_range import Range, agreed_range
 from fedquad_flwr.data.splits.calibration_images import choose_share, share_is_open
+from fedquad_flwr.deployment.admission import admitted_sites
+from fedquad_flwr.deployment.secure_sum import Group, SecureSum
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.participation import share_of
+from fedquad_flwr.privacy.pins import majority
+from fedquad_flwr.queries.catalogue import MOMENTS
 from fedquad_flwr.queries.exchange import Exchange
 from fedquad_flwr.queries.greeting import GREETING
 from fedquad_flwr.queries.messages import Link
@@ -25,8 +29,9 @@ from fedquad_flwr.queries.recipients import Nodes
 log = logging.getLogger(__name__)
 
 ROUND_TIMEOUT = 3600.0  # when `faults.round_timeout` doesn't say
-FEWEST_SITES = 2  # when `clients` doesn't say
 ASK_AGAIN_AFTER = 120.0  # seconds, for a node that could not join
+
+_OTHER_KEY = "its key is not the one that was admitted"
 
 Hello = dict[str, Any]
 
@@ -48,6 +53,8 @@ class Member:
     data: str | None = None  # a digest of its images and labels
     validation_images: int = 0  # held out of its training images
     reserved_images: int = 0  # for validation or held out, that it can calibrate on
+    key: str | None = None  # the public one, for masks
+    single_updates: bool = False  # whether it lets an aggregator see its update
 
 
 class Registry:
@@ -61,11 +68,35 @@ class Registry:
         self.spec: ModelSpec | None = None
         self.left_out: dict[str, str] = {}  # those who could not join, and why
         self._ask_again: dict[int, float] = {}
+        self.weights: str | None = None  # the SHA-256 of the weights that sites must hold
+        self._admitted = admitted_sites()
+        self._group = Group(self.run, {}, [])
+        self.cover: dict[str, Any] | None = None  # see `RemoteClients.greet`
+
+    @property
+    def group(self) -> Group:
+        """The sites that a sum is shared among.
+
+        Under `fedquad server` they are all who are admitted, connected or not, since sites refuse
+        any change to the list. Otherwise the list grows as sites join.
+        """
+        roster = self._admitted or {site.name: site.key for site in self.sites if site.key}
+        if (self.run, roster) != (self._group.run, self._group.roster):
+            check_count(len(roster), MAX_SITES, "sites")
+            self._group = Group(self.run, roster, [])
+        self._group.names = [site.name for site in self.sites]
+        return self._group
 
     def assemble(self) -> tuple[tuple[str, ...], int, int, np.ndarray, Range | None, str]:
         """Wait for the sites. Returns their classes, size, channels, moments, range and target."""
-        wanted = self.cfg.clients or FEWEST_SITES
-        nodes = _wait_for_nodes(self.link, wanted, self.cfg.faults.connect_timeout)
+        if self.cfg.clients == 1:
+            raise FedQuadError(
+                "clients=1: real sites send only into sums of two or more. One site can train by "
+                "itself, with `fedquad train data=custom data.path=DIR clients=1`"
+            )
+        wanted = self.cfg.clients or majority(self._admitted)
+        hoped, seconds = self.cfg.clients or len(self._admitted), self.cfg.faults.connect_timeout
+        nodes = _wait_for_nodes(self.link, max(wanted, hoped), seconds, at_least=wanted)
         found, asked = list[Hello](), dict[int, str]()
         while nodes:  # more may connect while the first read their images
             found += self._greet(nodes)
@@ -94,13 +125,16 @@ class Registry:
             if by_name.setdefault(each["name"], each) is not each:
                 raise FedQuadError(f"two sites are named {each['name']!r}: give each its own name")
         found = [by_name[name] for name in sorted_names(by_name)]
+        if len({each["key"] for each in found}) < len(found):
+            raise FedQuadError("two sites have one key: give each its own folder, or `output`")
         self.sites = list(map(_member, found))
+        self._admit_those_present()
         if share_is_open(replace(self.cfg, data=replace(data, name="custom"))):
             self._settle_calibration([each["spare_images"] for each in found])
         classes = sorted_names(name for each in found for name in each["classes"])
         check_count(len(classes), MAX_CLASSES, "classes")
-        moments = np.array([each["moments"] for each in found], object).sum(0)  # cannot overflow
-        return classes, size, channels, moments, None if data.rules == 1 else tuple(agreed), target
+        range_ = None if data.rules == 1 else tuple(agreed)
+        return classes, size, channels, self._moments(), range_, target
 
     def reassemble(self, spec: ModelSpec, record: dict[str, Any]) -> None:
         """To resume, a quorum of the sites will do."""
@@ -108,17 +142,21 @@ class Registry:
         seconds = self.cfg.faults.connect_timeout
         quorum = math.ceil(share_of(self.cfg.faults.quorum, len(self.sites)))
         _wait_for_nodes(self.link, len(self.sites), seconds, at_least=quorum)
-        self.admit()
+        self.admit(any_site=True)
+        self._admit_those_present()
 
     def restore(self, spec: ModelSpec, record: dict[str, Any] | None) -> None:
         """The sites of a `record`, all away until `admit` finds them."""
         self.spec = spec
         if record:
-            self.run = record["run"]
+            self.run, self.cover = record["run"], record.get("cover")
             self.sites = [replace(Member(**each), node=None) for each in record["sites"]]
 
-    def admit(self) -> None:
-        """Note who is away, and greet the nodes that are new: late sites and restarted ones."""
+    def admit(self, any_site: bool = False) -> None:
+        """Note who is away, and greet the nodes that are new: late sites and restarted ones.
+
+        Unless `any_site` may come, one that was admitted after the run began waits for the next.
+        """
         nodes, now = self.link.nodes(), time.monotonic()
         for site in self.sites:
             if site.node is not None and site.node not in nodes:
@@ -129,17 +167,38 @@ class Registry:
         new = nodes.keys() - self._ask_again.keys() - {site.node for site in self.sites}
         found = self._greet({node: nodes[node] for node in new})
         for details in sorted(found, key=lambda each: each["name"]):
-            self._seat(_member(details))
+            site = _member(details)
+            if any_site or not self._admitted or site.name in self._admitted:
+                self._seat(site)
+            else:
+                log.warning("site %r was admitted after this run began, and waits", site.name)
+                self._refuse(details["node"], site.name, "it was admitted after the run began")
 
     def record(self) -> dict[str, Any]:
         assert self.spec
-        return {"run": self.run, "spec": asdict(self.spec), "sites": list(map(asdict, self.sites))}
+        sites = list(map(asdict, self.sites))
+        return {"run": self.run, "spec": asdict(self.spec), "sites": sites, "cover": self.cover}
+
+    def _admit_those_present(self) -> None:
+        """A stock SuperNode beside those of `fedquad site` was registered, but never admitted."""
+        if self._admitted:
+            present = {s.name: s.key for s in self.sites if s.key and s.node is not None}
+            self._admitted = present | self._admitted
+
+    def _moments(self) -> np.ndarray:
+        """The pixels' count, sum and sum of squares in each channel, over all the sites."""
+        nodes = Nodes(
+            self.cfg, None, self.link, self.timeout, [(s.name, s.node) for s in self.sites]
+        )
+        exchange = Exchange(MOMENTS, nodes, nodes.everyone)
+        SecureSum(exchange, self.group, {}).run()
+        return exchange.sums["moments"].numpy().astype(object)  # whose products cannot overflow
 
     def _settle_calibration(self, spare: list[int]) -> None:
         """Choose whether the sites hold out a tenth, which would be `spare` images at each."""
         sizes = np.array([site.train_images for site in self.sites])
         reserved = sum(site.reserved_images for site in self.sites)
-        share = choose_share(self.cfg, sizes, reserved, sum(spare))
+        share = choose_share(self.cfg, sizes, reserved, sum(spare), at_sites=True)
         self.cfg = replace(self.cfg, eval=replace(self.cfg.eval, calibration_share=share))
         for site, images in zip(self.sites, spare, strict=True) if share else ():
             site.train_images -= images
@@ -148,6 +207,11 @@ class Registry:
 
     def _seat(self, site: Member) -> None:
         names = [each.name for each in self.sites]
+        if any(each.key == site.key and each.name != site.name for each in self.sites):
+            assert site.node is not None
+            log.warning("site %r cannot join: it has the key of another site", site.name)
+            self._refuse(site.node, site.name, "it has the key of another site")
+            return
         if site.name not in names:
             self.sites.append(site)
             log.info("site %r joins", site.name)
@@ -174,14 +238,19 @@ class Registry:
     def _greet(self, nodes: dict[int, str]) -> list[Hello]:
         labelled = [(canonical(name) or f"node {node}", node) for node, name in nodes.items()]
         asked = Nodes(self.cfg, self.spec, self.link, self.timeout, labelled)
-        greeting, found = Exchange(GREETING, asked, asked.everyone).run(), []
+        greeting = Exchange(GREETING, asked, asked.everyone, {}, {"weights": self.weights}).run()
+        found = []
         for client, (label, node) in enumerate(labelled):
-            if said := greeting.each.get(client):
-                self.left_out.pop(label, None)
-                name = canonical(nodes[node] or said["name"])
-                found.append(said | {"name": name, "registered": bool(nodes[node]), "node": node})
-            else:
+            if not (said := greeting.each.get(client)):
                 self._refuse(node, label, greeting.missing[client])
+                continue
+            name = canonical(nodes[node] or said["name"])
+            if self._admitted.get(name, said["key"]) != said["key"]:
+                log.warning("site %r cannot join: %s", name, _OTHER_KEY)
+                self._refuse(node, label, _OTHER_KEY)
+                continue
+            self.left_out.pop(label, None)
+            found.append(said | {"name": name, "registered": bool(nodes[node]), "node": node})
         return found
 
     def _refuse(self, node: int, label: str, reason: str) -> None:

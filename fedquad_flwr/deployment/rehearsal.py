@@ -33,11 +33,15 @@ class Rehearsal:
         pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
         self._store = ImageStore(Images(pixels, labels), "cpu")
 
+    def shapes(self, task: Task) -> dict[str, torch.Size]:
+        """Of what the terms report. Ours are rehearsed once, and others for each round."""
+        if not self._latest[0] or (self._reports_vary and self._latest[0] != task.round):
+            self._latest = task.round, self._rehearse(task)
+        return self._latest[1]
+
     def check(self, task: Task, update: Tensors) -> None:
         """Raise BadReply unless a site's terms could have reported this for the task."""
-        if self._latest[0] != task.round:
-            self._latest = task.round, self._rehearse(task)
-        expected = self._latest[1]
+        expected = self.shapes(task)
         found = {name: t.shape for name, t in update.items() if _is_report(name)}
         names = expected.keys() & found if self._reports_vary else expected.keys() | found
         if wrong := [name for name in sorted(names) if expected.get(name) != found.get(name)]:

@@ -48,7 +48,7 @@ class RemoteScorer(Scorer):
             details = {"calibration": found, "final": Path(str(self.cfg.output)).name}
         images = {client: site.test_images for client, site in enumerate(sites)}
         scored = self._ask(SCORING, images, sent, details, spec=spec)
-        total = scored.sums | {"confusion": _confusion(scored)}
+        total = scored.sums
         summary = metrics.summarise(total, spec, self.positive, self.cfg.eval.scores) | summary
         summary["sites"] = {}
         for client, site in enumerate(sites):
@@ -56,7 +56,7 @@ class RemoteScorer(Scorer):
             summary["sites"][site.name] = {
                 "train_images": site.train_images,
                 "test_images": site.test_images,
-                "accuracy": metrics.accuracy(said["confusion"]) if said else None,
+                "accuracy": _accuracy(said),
                 "has_model": said.get("stored", False),
             }
             if final and not said.get("stored"):
@@ -69,8 +69,7 @@ class RemoteScorer(Scorer):
     def validate(self, model: Replica) -> float:
         sent, details, spec = self._for_everyone(model), {"validation": True}, model.network.spec
         images = {client: site.validation_images for client, site in enumerate(self.registry.sites)}
-        scored = self._ask(SCORING, images, sent, details, spec=spec)
-        total = scored.sums | {"confusion": _confusion(scored)}
+        total = self._ask(SCORING, images, sent, details, spec=spec).sums
         return metrics.merit(metrics.summarise(total, spec))
 
     def score_personal(
@@ -112,16 +111,13 @@ class RemoteScorer(Scorer):
     def _confidence_sums(
         self, spec: ModelSpec, sent: Tensors, clients: Sequence[int] | None
     ) -> Tensors:
-        """Of these sites' training images, or for None of all sites' reserved images."""
+        """Of the sites' reserved images, and never of `clients`: see `Server._unseen`."""
+        if clients is not None:
+            return no_confidence_sums()
         # A few validation images may only now be enough to release, beside held-out ones.
-        reserved = {
-            client: site.reserved_images + site.min_class_count
-            for client, site in enumerate(self.registry.sites)
-            if site.reserved_images
-        }
-        images = reserved if clients is None else self.population.images(clients)
-        details = {"reserved": clients is None}
-        return no_confidence_sums() | self._ask(CALIBRATION, images, sent, details, spec=spec).sums
+        sites = self.registry.sites
+        images = {c: site.reserved_images + site.min_class_count for c, site in enumerate(sites)}
+        return self._ask(CALIBRATION, images, sent, spec=spec).sums
 
     def _ask(self, query: Query, *what: Any, **how: Any) -> Exchange:
         """Run an exchange with the sites, and count its bytes."""
@@ -130,5 +126,6 @@ class RemoteScorer(Scorer):
         return exchange
 
 
-def _confusion(scored: Exchange) -> Tensor:
-    return sum((each["confusion"] for each in scored.each.values()), torch.zeros(1, 1).long())
+def _accuracy(said: dict[str, Any]) -> float | None:
+    """A site's own, in percent, if it has answered about any images."""
+    return 100 * int(said["right"]) / int(said["tested"]) if said.get("tested") else None

@@ -29,6 +29,7 @@ from fedquad_flwr.evaluation.classifiers import classifier, top_class
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.hardware import cores
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.privacy.cover import Cover, cover_cap
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.messages import Reply, Task
 from fedquad_flwr.queries.respond import Answer, Release, respond
@@ -42,19 +43,24 @@ PERSONAL_MODEL = "personal.safetensors"
 
 
 class Site:
-    """Serves one message: Flower starts a process for each."""
+    """Serves one task at a time. What must outlast its process is on the disk."""
 
     def __init__(self, settings: SiteSettings) -> None:
         self.settings, self.host = settings, SiteHost(settings)
         self.worker, self.log = Worker(cores(), self.host), SiteLog(settings.home)
         self._handlers = dict.fromkeys(WORK, self.worker.serve) | {
             "hello": self._greet,
+            "moments": self._moments,
+            "cover": self._cover,
             **dict.fromkeys(("train", "alone", "whiten", "read_out"), self._in_batches),
             "centres": self._centres,
             "calibrate": self._calibrate,
             "score": self._score,
             "personal": self._personal,
             "store": self._store,
+            "deal": self.host.masking.deal,
+            "confirm": self.host.masking.confirm,
+            "reveal": self.host.masking.reveal,
         }
 
     def handle(self, task: Task) -> Reply:
@@ -90,15 +96,24 @@ class Site:
             "channels": channels,
             "range": list(dataset.range or ()),
             "target": dataset.target,
-            "moments": dataset.moments.tolist(),
             "train_images": len(host.images_of(task, dataset, 0)),
             "test_images": len(dataset.test),
             "validation_images": int(held_out.sum()),
             "reserved_images": size_of(holder.reserved(held_out)),
             "spare_images": len(spare),
             "min_class_count": threshold.least,
+            "key": host.masking.key.public,
+            "single_updates": self.settings.single_updates,
         }
         return Reply(self.worker.hardware(task) | said)
+
+    def _moments(self, task: Task, _release: Release) -> Reply:
+        return Reply(tensors={"moments": torch.tensor(self.host.own_dataset(task).moments)})
+
+    def _cover(self, task: Task, release: Release) -> Reply:
+        counts, cap = self.host.class_counts(task), cover_cap(task.cfg)
+        own = Cover.of_site(counts, cap, release.threshold.to_train)
+        return Reply(tensors={"capped": torch.tensor(own.capped), "rare": torch.tensor(own.rare)})
 
     def _in_batches(self, task: Task, release: Release) -> Reply:
         """Work on batches of the server's `local.batch_size`, if they fit in memory."""
@@ -122,15 +137,11 @@ class Site:
         return Reply({"outcomes": [len(index)]}, nest("update", release(Answer({}, sums)).values))
 
     def _calibrate(self, task: Task, release: Release) -> Reply:
-        """Sums over its reserved images or, if it never trained, over its training images."""
+        """Sums over its reserved images."""
 
         def sums(threshold: Threshold) -> Tensors:
             host, dataset = self.host, self.host.dataset(task)
-            holder = threshold.holder(dataset)
-            if task.details["reserved"]:
-                selection = holder.reserved(host.held_out(task, dataset))
-            else:
-                selection = holder.releasable([(dataset.train, host.images_of(task, dataset, 0))])
+            selection = threshold.holder(dataset).reserved(host.held_out(task, dataset))
             with self._network(task) as network:
                 return calibration.confidence_sums(network, task.tensors.get("centres"), selection)
 
@@ -154,6 +165,8 @@ class Site:
             )  # fmt: skip
 
         tensors = release(Answer({}, counts)).values
+        confusion = tensors["confusion"]
+        tensors |= {"right": metrics.right(confusion).sum(), "tested": confusion.sum()}
         if not final:
             return Reply(tensors=tensors)
         return Reply({"stored": self._put(task, model_bytes(network, centres, "fp32"))}, tensors)

@@ -105,19 +105,19 @@ def confusion(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
     return target_of(labels).confusion(labels.cpu(), predicted.cpu(), classes)
 
 
-def _right(matrix: Tensor) -> Tensor:
+def right(matrix: Tensor) -> Tensor:
     return matrix.diagonal() if matrix.shape[0] == matrix.shape[1] else matrix[:, 0]
 
 
 def accuracy(matrix: Tensor) -> float | None:
     """In percent; None without images."""
     total = int(matrix.sum())
-    return 100 * int(_right(matrix).sum()) / total if total else None
+    return 100 * int(right(matrix).sum()) / total if total else None
 
 
 def per_class_accuracy(matrix: Tensor) -> list[float | None]:
     """In percent; None for a class without images."""
-    pairs = zip(_right(matrix).tolist(), matrix.sum(1).tolist(), strict=True)
+    pairs = zip(right(matrix).tolist(), matrix.sum(1).tolist(), strict=True)
     return [100 * right / total if total else None for right, total in pairs]
 
 

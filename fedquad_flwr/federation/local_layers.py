@@ -15,6 +15,7 @@ from fedquad_flwr.tensors import Tensors, size_in_bytes
 
 def with_mean_local_layers(
     population: Population,
+    round_: int,
     model: Replica,
     weights: Tensors,
     states: ClientStates,
@@ -29,8 +30,10 @@ def with_mean_local_layers(
         if any(update[kind].shape != each.shape for kind, each in model.untrained_local.items()):
             raise BadReply("its local layers have the wrong shape")
 
+    shapes = {f"update/{kind}": tuple(t.shape) for kind, t in model.untrained_local.items()}
     exchange = Exchange(
-        LOCAL_LAYERS, population, population.images(clients), states=states, check=check,
+        LOCAL_LAYERS, population, population.images(clients), round=round_, states=states,
+        check=check, shapes=shapes,
         group_size=max(1, STATE_BYTES // size_in_bytes(weights | model.untrained_local)),
     )  # fmt: skip
     # Only rounds=0, which asks for the untrained network, has no clients.

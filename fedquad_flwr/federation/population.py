@@ -17,6 +17,7 @@ class Population(Recipients):
 
     spec: ModelSpec
     sizes: np.ndarray  # each client's training images
+    like_sites = True  # real sites, or a simulation that rehearses their rules
 
     @abstractmethod
     def greet(self) -> None:

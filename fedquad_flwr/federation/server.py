@@ -106,8 +106,9 @@ class Server:
             self.replica.load(weights)
             return self.replica
         if self.state.round not in self._whole:
-            given = (self.replica, weights, self.client_states, self.notes.get("latest", []))
-            self._whole = {self.state.round: with_mean_local_layers(self.population, *given)}
+            round_, latest = self.state.round, self.notes.get("latest", [])
+            given = (self.population, round_, self.replica, weights, self.client_states, latest)
+            self._whole = {round_: with_mean_local_layers(*given)}
         return self._whole[self.state.round][0]
 
     def evaluate(self) -> Evaluation:
@@ -161,9 +162,13 @@ class Server:
             )
 
     def _unseen(self) -> list[int]:
-        """The clients that never trained. A checkpoint of format 1 may not know them, and
-        any client may have trained an earlier model."""
-        if self.earlier or (self.state.round and "trained" not in self.notes):
+        """The clients that never trained, if their images may calibrate the model.
+
+        Real sites that never trained are too few to open a sum. Any client may have trained an
+        earlier model, and a checkpoint of format 1 may not know who has trained.
+        """
+        unknown = self.earlier or (self.state.round and "trained" not in self.notes)
+        if self.population.like_sites or unknown:
             return []
         return np.setdiff1d(
             np.flatnonzero(self.population.sizes), self.notes.get("trained", [])

@@ -22,7 +22,6 @@ from filelock import FileLock
 from fedquad_flwr.errors import FedQuadError
 
 KEY_FILE = "site.key"
-PUBLIC_KEY = r"[0-9a-f]{128}"  # an Ed25519 key and an X25519 key, in hex
 
 
 def digest(*parts: Any) -> str:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from fedquad_flwr.config.limits import MAX_SITES
 from fedquad_flwr.files import write_atomically
-from fedquad_flwr.privacy.keys import PUBLIC_KEY, fingerprint
+from fedquad_flwr.privacy import PUBLIC_KEY
+from fedquad_flwr.privacy.keys import fingerprint
 
 log = logging.getLogger(__name__)
 
 PINS_FILE = "pins.json"
+LACKS_ITS_KEY = "the list of sites lacks its key"
 
 Roster = dict[str, str]  # each site's public key, by its name
 
@@ -37,7 +39,8 @@ def pin(home: Path, roster: Roster, own: str, approved: str | None, any_will_do:
     The first is taken on trust, unless the operator has `approved` a fingerprint already. After
     that, a server that could add sites of its own making could open any sum with their help.
     """
-    if roster == (before := pinned(home)):
+    before = pinned(home)
+    if roster == before and (approved is None or _is(approved, roster)):
         return
     keys = set(roster.values())
     if len(keys) != len(roster) or not all(re.fullmatch(PUBLIC_KEY, key) for key in keys):
@@ -45,10 +48,9 @@ def pin(home: Path, roster: Roster, own: str, approved: str | None, any_will_do:
     if len(roster) > MAX_SITES:
         raise Refused(f"the list of sites is longer than the limit of {MAX_SITES}")
     if own not in keys:
-        raise Refused("the list of sites lacks its key")
+        raise Refused(LACKS_ITS_KEY)
     found = fingerprint(roster)
-    is_approved = approved is not None and _letters(approved) == _letters(found)
-    if not is_approved and (approved is not None or (before and not any_will_do)):
+    if not (_is(approved, roster) if approved is not None else any_will_do or not before):
         log.warning(
             "Refusing a list of sites with the fingerprint %s (%s). Ask the other sites' operators "
             "whether they see the same. If so: fedquad site pin DIR %s",
@@ -72,8 +74,9 @@ def _difference(before: Roster, after: Roster) -> str:
         "gone:": before.keys() - after.keys(),
     }
     listed = {what: ", ".join(map(repr, sorted(names)[:5])) for what, names in changes.items()}
-    return "; ".join(f"{what} {names}" for what, names in listed.items() if names)
+    found = "; ".join(f"{what} {names}" for what, names in listed.items() if names)
+    return found or "its operator has approved other ones"
 
 
-def _letters(typed: str) -> str:
-    return re.sub(r"[\s-]", "", typed).upper()
+def _is(typed: str, roster: Roster) -> bool:
+    return re.sub(r"[\s-]", "", typed).upper() == fingerprint(roster).replace("-", "")

@@ -2,22 +2,40 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedquad_flwr.data.dataset import Dataset
-from fedquad_flwr.data.labels import without_small_classes
+from fedquad_flwr.data.labels import class_counts, with_any, without_small_classes
 from fedquad_flwr.data.splits.calibration_images import Holder
 
 
 class Threshold(NamedTuple):
-    least: int  # the images that a class must have
+    least: int  # the images that a class must have to be in the client's sums
+    to_train: int = 0  # and to be trained on
+    # For each class, the images in this sum that stay hidden from any one site. If they reach
+    # either threshold, the client's own may be fewer. See privacy/cover.py.
+    hidden: np.ndarray | None = None
+    # At a real site: the fewest sites for which this sum can be opened, and a lasting secret of
+    # its own, for its share of any noise.
+    fewest: int = 0
+    secret: bytes | None = None
 
     def shares(self, labels: Tensor, classes: int) -> Tensor:
         """A column with each image's weight in its client's means: 0 if its class is small."""
-        kept = torch.from_numpy(without_small_classes(labels.cpu().numpy(), self.least))
-        return kept.to(labels.device)[:, None] / len(labels)
+        kept = without_small_classes(labels.cpu().numpy(), self._needed(self.least, classes))
+        return torch.from_numpy(kept).to(labels.device)[:, None] / len(labels)
+
+    def trainable(self, labels: np.ndarray, classes: int) -> np.ndarray:
+        """The mask of the images that may be trained on."""
+        rare = class_counts(labels, classes) < self._needed(self.to_train, classes)
+        return ~with_any(labels, rare)
 
     def holder(self, dataset: Dataset) -> Holder:
         """Chooses those of a site's held-out images that may be counted."""
         return Holder.of_all(dataset, self.least)
+
+    def _needed(self, least: int, classes: int) -> np.ndarray:
+        covered = np.zeros(classes, bool) if self.hidden is None else self.hidden >= least
+        return np.where(covered, 0, least)

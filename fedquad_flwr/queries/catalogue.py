@@ -9,6 +9,7 @@ from fedquad_flwr.evaluation.metrics import BINS
 from fedquad_flwr.objectives.targets import TARGETS
 from fedquad_flwr.queries.declaration import Combine, Field, Query
 from fedquad_flwr.queries.greeting import GREETING
+from fedquad_flwr.queries.masking import CONFIRMING, DEALING, REVEALING
 from fedquad_flwr.queries.messages import Task
 from fedquad_flwr.tensors import under
 
@@ -18,7 +19,7 @@ MEAN, SUM, EACH = Combine.MEAN, Combine.SUM, Combine.EACH
 def axes(task: Task) -> dict[str, int]:
     """The lengths of the axes that fields name."""
     if task.spec is None:
-        return {}
+        return {"channels": task.cfg.data.channels or 0}
     classes, features = len(task.spec.classes), task.details.get("features", 0)
     target = TARGETS[task.spec.target]
     truths, predictions = target.confusion_shape(classes)
@@ -88,7 +89,7 @@ TRAINING = Query("train", "training", (
     Field("state/*", EACH, optional=True, only="simulation"),
     Field("senders/*", MEAN, optional=True, only="simulation"),  # see `WeightedSum.partial`
     Field("apart/*", EACH, optional=True, only="simulation"),  # see `PartialSum`
-))  # fmt: skip
+), each_round=True)  # fmt: skip
 
 WHITENING = Query("whiten", "the sums of patches", (
     _OUTCOMES,
@@ -113,7 +114,7 @@ LOCAL_LAYERS = Query("local_layers", "the mean of the local layers", (
     Field("local/parameters", MEAN, (None,)),
     Field("local/buffers", MEAN, (None,)),
     Field("local/counters", MEAN, (None,)),
-))  # fmt: skip
+), each_round=True)  # fmt: skip
 
 
 def _counts_contradict(_task: Task, said: dict[str, Any]) -> str | None:
@@ -137,6 +138,15 @@ ALONE = Query("alone", "training alone", (
 
 # The rest are for real sites. A simulation's server has the images, and computes the same itself.
 
+MOMENTS = Query("moments", "the pixels' mean", (
+    Field("moments", SUM, (3, "channels")),
+), quorum=False)  # fmt: skip
+
+COVER = Query("cover", "counting the classes", (
+    Field("capped", SUM, ("classes",), sensitivity=1),
+    Field("rare", SUM, ("classes",), sensitivity=1),
+), quorum=False)  # fmt: skip
+
 CENTRES = Query("centres", "the class centres", (
     _OUTCOMES,
     _covered("class_sums/centres", MEAN, ("classes", "embedding")),
@@ -152,7 +162,9 @@ CALIBRATION = Query("calibrate", "calibration", (
 ), quorum=False)  # fmt: skip
 
 SCORING = Query("score", "scoring", (
-    Field("confusion", EACH, ("truths", "predictions"), sensitivity=1),
+    Field("right", EACH, (), sensitivity=1, over="tested"),
+    Field("tested", EACH, (), sensitivity=1),
+    Field("confusion", SUM, ("truths", "predictions"), sensitivity=1),
     _covered("images", SUM, (), sensitivity=1, when=_is_final),
     _covered(
         "gaps", SUM, (ERROR_BINS,), sensitivity=ONE, signed=True, over="images", when=_is_final
@@ -172,6 +184,8 @@ QUERIES = {
     query.kind: query
     for query in (
         GREETING,
+        MOMENTS,
+        COVER,
         TRAINING,
         WHITENING,
         READ_OUT,
@@ -182,5 +196,8 @@ QUERIES = {
         SCORING,
         PERSONAL,
         STORING,
+        DEALING,
+        CONFIRMING,
+        REVEALING,
     )
 }

@@ -36,9 +36,17 @@ class Field:
     only: Literal["site", "simulation"] | None = None
     when: Callable[[Task], bool] = lambda _: True  # the tasks that ask for it
 
+    @property
+    def key(self) -> str:
+        """Its name in a reply, where all that is averaged lies under `update/`."""
+        return "update/" * (self.combine is Combine.MEAN) + self.name
+
+    @property
+    def is_open(self) -> bool:
+        return "*" in self.name or self.shape is None or None in self.shape
+
     def matches(self, key: str) -> bool:
-        """`key` is a name in a reply, where all that is averaged lies under `update/`."""
-        return fnmatchcase(key, "update/" * (self.combine is Combine.MEAN) + self.name)
+        return fnmatchcase(key, self.key)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class Query:
     fields: tuple[Field, ...]
     quorum: bool = True  # whether the run stops unless `faults.quorum` of the clients deliver
     failure: str | None = "is left out"  # the log's words for a client that doesn't deliver
+    each_round: bool = False  # whether its round, and not its model, tells it from others of a run
     # Names a plain value that contradicts the task or another value, if one does.
     contradiction: Callable[[Task, dict[str, Any]], str | None] = lambda task, values: None
 

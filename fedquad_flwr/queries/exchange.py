@@ -17,9 +17,10 @@ from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.participation import share_of
 from fedquad_flwr.queries.catalogue import TRAINING
 from fedquad_flwr.queries.declaration import Combine, Query
-from fedquad_flwr.queries.messages import BadReply, Reply, Task, carry
+from fedquad_flwr.queries.masking import summed_part
+from fedquad_flwr.queries.messages import BadReply, Reply, Round, Task, carry
 from fedquad_flwr.queries.recipients import ClientStates, Recipients
-from fedquad_flwr.queries.sums import WeightedSum
+from fedquad_flwr.queries.sums import WeightedSum, check_finite
 from fedquad_flwr.queries.validation import validate
 from fedquad_flwr.tensors import Tensors, nest, size_in_bytes, under
 
@@ -49,10 +50,14 @@ class Exchange:
     separately: bool = False  # each client's update reaches the server, and stays in `updates`
     decode: Callable[[Tensors], Tensors] | None = None  # restores each client's encoded update
     check: Callable[[Task, Tensors], None] | None = None  # may refuse an update with BadReply
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # that the query leaves open
+    own_details: dict[int, dict[str, Any]] = field(default_factory=dict)  # for lone clients
 
     def __post_init__(self) -> None:
         to, planned = self.recipients, sum(self.images.values())
+        self.common = self.common | to.inherited
         how = {"planned": planned, "apart": self.separately or bool(self.decode)}
+        how["summed"] = 0 if self.separately else len(self.images)  # clients, whose cover counts
         self.task = Task(
             self.query.kind, to.cfg, self.spec or to.spec, self.round,
             details=self.details | how, tensors=self.common,
@@ -66,20 +71,29 @@ class Exchange:
         self._heartbeat = Heartbeat()
 
     def run(self) -> Self:
-        link = self.recipients.link
-        self.mean = link.play(self) if self.query is TRAINING else carry(link, self)
+        self.mean = self.recipients.gather(self)
         return self
 
-    def plan(self) -> Iterator[Task]:
-        """A task for each group of clients, built only when the transport takes it."""
-        asked, to = list(self.images), self.recipients
-        for group in to.groups(asked, self.group_size):
+    def carry(self, round_: Round) -> Tensors:
+        """Send the tasks of this exchange, or of a secure sum that stands in for it."""
+        link = self.recipients.link
+        return link.play(round_) if self.query is TRAINING else carry(link, round_)
+
+    def plan(
+        self, only: list[int] | None = None, more: dict[str, Any] | None = None
+    ) -> Iterator[Task]:
+        """A task for each group of clients, built only when the transport takes it.
+
+        A secure sum may ask `only` some of the clients, and has `more` details for them.
+        """
+        to = self.recipients
+        for group in to.groups(list(self.images) if only is None else only, self.group_size):
             own: Tensors = {}
             for client in group:
                 own |= nest(f"state/{client}", self.states.get(client) or {})
-            details, tensors = dict(self.task.details), own | self.common
+            details = self.task.details | (more or {}) | self.own_details.get(group[0], {})
             if task := to.address(
-                replace(self.task, clients=group, details=details, tensors=tensors)
+                replace(self.task, clients=group, details=details, tensors=own | self.common)
             ):
                 self.bytes["down"] += len(group) * size_in_bytes(self.common)
                 yield task
@@ -108,19 +122,58 @@ class Exchange:
 
     def finish(self) -> Tensors:
         """Log who is left out, and stop the run without a quorum. Returns the mean."""
-        name, asked = self.recipients.name, len(self.images)
-        for client, reason in list(self.missing.items())[:20] if self.query.failure else ():
-            log.warning("%s: %s %s: %s", self.occasion, name(client), self.query.failure, reason)
-        delivered = asked - len(self.missing)
-        needed = math.ceil(share_of(self.cfg.faults.quorum, asked))
-        if self.query.quorum and delivered < needed:
-            reason = Counter(self.missing.values()).most_common(1)[0][0]
-            client = next(client for client, why in self.missing.items() if why == reason)
-            raise FedQuadError(
-                f"{self.occasion}: {delivered} of {asked} clients delivered, and the quorum is "
-                f"{needed} ({name(client)}: {reason})"
-            )
+        self.require([client for client in self.images if client not in self.missing])
+        self._log_missing(self.missing)
         return self.sum.mean()
+
+    def require(self, clients: list[int], least: int = 0, rule: str = "") -> None:
+        """Stop the run unless these clients are a quorum, and as many as the `rule` needs."""
+        asked = len(self.images)
+        quorum = math.ceil(share_of(self.cfg.faults.quorum, asked)) if self.query.quorum else 0
+        if len(clients) >= max(quorum, least):
+            return
+        missing = {client: why for client, why in self.missing.items() if client not in clients}
+        self._log_missing(missing)
+        rule = f"the quorum is {quorum}" if len(clients) < quorum else rule
+        if not missing:
+            raise FedQuadError(f"{self.occasion}: only {asked} sites take part, and {rule}")
+        reason = Counter(missing.values()).most_common(1)[0][0]
+        client = next(client for client, why in missing.items() if why == reason)
+        raise FedQuadError(
+            f"{self.occasion}: {len(clients)} of {asked} clients delivered, and {rule} "
+            f"({self.recipients.name(client)}: {reason})"
+        )
+
+    def take_sum(self, task: Task, opened: Tensors, clients: list[int]) -> None:
+        """Take in the total of these clients' summed fields, or raise BadReply."""
+        images, partial = sum(self.images[client] for client in clients), under("update", opened)
+        if partial:
+            self.sum.merge(partial, images, len(clients))
+        self.sums = {key: each for key, each in opened.items() if not key.startswith("update/")}
+        check_finite(mean := self.sum.mean())
+        validate(summed_part(self.query), task, True, nest("update", mean) | self.sums, images)
+
+    def take_rest(self, reply: Reply, clients: list[int]) -> None:
+        """Take in what a reply holds beside its update. Its clients have then delivered."""
+        sent, first = reply.details | reply.tensors, clients[0]
+        for each in self.query.fields:
+            if each.combine is not Combine.MEAN and each.name in reply.tensors:
+                self.bytes["up"] += reply.tensors[each.name].nbytes
+            if each.combine is Combine.SUM and each.name in sent:
+                self.sums[each.name] = self.sums.get(each.name, torch.tensor(0)) + sent[each.name]
+            elif each.combine is Combine.EACH and each.name in sent:
+                self.each.setdefault(first, {})[each.name] = sent[each.name]
+        for client in clients:
+            del self.missing[client]
+            if state := under(f"state/{client}", reply.tensors):
+                self.states[client] = state
+        if sent.get("lost_state"):
+            log.warning("%s has lost its client state, and began anew", self.recipients.name(first))
+
+    def _log_missing(self, missing: dict[int, str]) -> None:
+        name = self.recipients.name
+        for client, reason in list(missing.items())[:20] if self.query.failure else ():
+            log.warning("%s: %s %s: %s", self.occasion, name(client), self.query.failure, reason)
 
     def _outcomes(self, task: Task, reply: Reply) -> dict[int, int]:
         """The clients that the reply answers for, each with the images that it claims."""
@@ -147,19 +200,7 @@ class Exchange:
             self.bytes["up"] += size_in_bytes(as_sent) if lone else 4 * (self.sum.values - before)
             if self.separately:
                 self.updates[first] = update
-        for each in self.query.fields:
-            if each.combine is not Combine.MEAN and each.name in reply.tensors:
-                self.bytes["up"] += reply.tensors[each.name].nbytes
-            if each.combine is Combine.SUM and each.name in sent:
-                self.sums[each.name] = self.sums.get(each.name, torch.tensor(0)) + sent[each.name]
-            elif each.combine is Combine.EACH and each.name in sent:
-                self.each.setdefault(first, {})[each.name] = sent[each.name]
-        for client in done:
-            del self.missing[client]
-            if state := under(f"state/{client}", reply.tensors):
-                self.states[client] = state
-        if sent.get("lost_state"):
-            log.warning("%s has lost its client state, and began anew", self.recipients.name(first))
+        self.take_rest(reply, list(done))
 
     def _weight(self, client: int, claimed: int) -> int:
         """The size that the client joined with, whatever it says now."""

@@ -1,5 +1,6 @@
 """The first query: a node says what hardware it has, and a real site also what images."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from fedquad_flwr.config import limits
 from fedquad_flwr.data.images.pixel_range import check_range
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.privacy import PUBLIC_KEY
 from fedquad_flwr.queries.declaration import Combine, Field, Query
 from fedquad_flwr.queries.messages import Task
 
@@ -34,16 +36,8 @@ def _is_range(value: Any) -> bool:
     return isinstance(value, list)
 
 
-def _are_moments(rows: Any) -> bool:
-    """Three rows with a column for each channel: the pixels' count, sum and sum of squares."""
-    if not isinstance(rows, list) or len(rows) != 3:
-        return False
-    return all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows) and all(
-        _whole(1, limits.MAX_IMAGES * limits.MAX_SIZE**2)(count)
-        and _whole(0, 255 * count)(total)
-        and _whole(0, 255 * total)(squares)
-        for count, total, squares in zip(*rows, strict=True)
-    )
+def _is_key(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(PUBLIC_KEY, value))
 
 
 def _contradiction(task: Task, said: dict[str, Any]) -> str | None:
@@ -54,7 +48,6 @@ def _contradiction(task: Task, said: dict[str, Any]) -> str | None:
         "size": asked.size in (None, said["size"]),
         "channels": asked.channels in (None, said["channels"]),
         "spare_images": said["spare_images"] < said["train_images"],
-        "moments": len(said["moments"][0]) == said["channels"],
     }
     return next((name for name in agrees if not agrees[name]), None)
 
@@ -75,11 +68,12 @@ GREETING = Query("hello", "greeting", (
     _site("channels", accepts=_whole(1, limits.MAX_CHANNELS)),
     _site("range", accepts=_is_range),
     _site("target", accepts=("one", "several").__contains__),
-    _site("moments", accepts=_are_moments),
     _site("train_images", accepts=_whole(1)),
     _site("test_images", accepts=_whole(0)),
     _site("validation_images", accepts=_whole(0)),
     _site("reserved_images", accepts=_whole(0)),
     _site("spare_images", accepts=_whole(0)),
     _site("min_class_count", accepts=_whole(1)),
+    _site("key", accepts=_is_key),
+    _site("single_updates", accepts=lambda value: type(value) is bool),
 ), quorum=False, failure="cannot join", contradiction=_contradiction)  # fmt: skip

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.queries.messages import Link, Task
 from fedquad_flwr.tensors import Tensors
+
+if TYPE_CHECKING:
+    from fedquad_flwr.queries.exchange import Exchange
 
 
 class Recipients(Protocol):
@@ -17,6 +20,7 @@ class Recipients(Protocol):
     spec: ModelSpec | None  # None until the first greeting is over
     link: Link
     timeout: float | None  # for an exchange, in seconds
+    inherited: Tensors = {}  # noqa: RUF012  # goes with every task: see models/inherited.py
 
     def groups(self, clients: list[int], most: int) -> list[list[int]]:
         """The clients that share a message, about `most` at the most."""
@@ -27,6 +31,10 @@ class Recipients(Protocol):
 
     def name(self, client: int) -> str:
         """For the log."""
+
+    def gather(self, exchange: "Exchange") -> Tensors:
+        """Carry out the exchange, and return its mean. Real sites do that under masks."""
+        return exchange.carry(exchange)
 
 
 @dataclass

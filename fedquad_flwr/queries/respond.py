@@ -18,7 +18,19 @@ class Answer(NamedTuple):
     images: int = 0
 
 
-Release = Callable[[Answer], Answer]  # gives the answer with all its fields in `values`
+class Release:
+    """Applies a task's threshold. A field that it covers gets into a reply in no other way."""
+
+    def __init__(self, threshold: Threshold) -> None:
+        self.threshold, self.released = threshold, set[str]()
+
+    def __call__(self, answer: Answer) -> Answer:
+        """The answer with all its fields in `values`."""
+        if not answer.covered:
+            return answer
+        found = answer.covered(self.threshold)
+        self.released.update(found)
+        return Answer(answer.values | found, None, answer.state, answer.images)
 
 
 class Sender(Protocol):
@@ -26,7 +38,8 @@ class Sender(Protocol):
 
     at_site: bool
 
-    def threshold(self, task: Task) -> Threshold: ...
+    def protect(self, task: Task, answer: Callable[[Threshold], Reply]) -> Reply:
+        """Call `answer` with the task's threshold. A real site then masks what is summed."""
 
     def explain(self, error: Exception) -> str:
         """The error in words that the server may get."""
@@ -35,27 +48,21 @@ class Sender(Protocol):
 def respond(task: Task, sender: Sender, compute: Callable[[Task, Release], Reply]) -> Reply:
     """The reply that `compute` makes, if all that is in it may leave. Otherwise an error.
 
-    `compute` passes each client's answer through the function that it is given. That applies the
-    threshold, and a field that the threshold covers gets into the reply in no other way.
+    `compute` passes each client's answer through the `Release` that it is given.
     """
 
-    def release(answer: Answer) -> Answer:
-        if not answer.covered:
-            return answer
-        found = answer.covered(threshold)
-        released.update(found)
-        return Answer(answer.values | found, None, answer.state, answer.images)
-
-    try:
-        fields, released = QUERIES[task.kind].asked_for(task, sender.at_site), set[str]()
-        threshold = sender.threshold(task)
+    def answer(threshold: Threshold) -> Reply:
+        fields, release = QUERIES[task.kind].asked_for(task, sender.at_site), Release(threshold)
         reply = compute(task, release)
         for key in (*reply.details, *reply.tensors):
             field = next((field for field in fields if field.matches(key)), None)
             if field is None:
                 raise BadReply("it would have sent a field that is not declared")
-            if field.thresholded and key.removeprefix("update/") not in released:
+            if field.thresholded and key.removeprefix("update/") not in release.released:
                 raise BadReply(f"it would have sent {field.name} without the threshold")
         return reply
+
+    try:
+        return sender.protect(task, answer)
     except Exception as error:
         return Reply(error=sender.explain(error))

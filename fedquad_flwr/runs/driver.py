@@ -136,6 +136,8 @@ class _Run:
         self.note_status("running")
         if not self.finished:
             self.folder.write_config(self.cfg)
+        if not self.link.simulated and not checkpoint.population:
+            self._save()  # if round 1 is cut short, the sites must know the resumed run again
         log.info(
             "%s%s on %s images of %d classes, %s clients, %s in %s%s",
             self.label, self.cfg.method["name"], f"{self.facts['train_images']:,}",

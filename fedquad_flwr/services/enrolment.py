@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from fedquad_flwr.data.dataset import canonical
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import write_atomically
-from fedquad_flwr.privacy.keys import PUBLIC_KEY
+from fedquad_flwr.privacy import PUBLIC_KEY
 from fedquad_flwr.services.certificates import node_key_as_pem
 
 INVITATION = "invitation"

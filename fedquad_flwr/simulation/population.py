@@ -5,10 +5,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.labels import class_counts
+from fedquad_flwr.data.splits.calibration_images import rehearses
 from fedquad_flwr.data.splits.partition import Split
 from fedquad_flwr.data.splits.partition_file import owners_digest
 from fedquad_flwr.errors import FedQuadError
@@ -17,6 +20,7 @@ from fedquad_flwr.federation.sampling import MOST_THREADS, balanced_groups, thre
 from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.hardware import cores
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.privacy.cover import Cover, announce
 from fedquad_flwr.queries.exchange import Exchange
 from fedquad_flwr.queries.greeting import GREETING
 from fedquad_flwr.queries.messages import Link, Task
@@ -34,7 +38,12 @@ class VirtualClients(Population):
             cfg.faults.round_timeout,
         )
         owners = owners_digest(split.owners)
-        self._record = {"data": self.dataset.folder.name, "split": owners}
+        self._record: dict[str, Any] = {"data": self.dataset.folder.name, "split": owners}
+        # A run that began without the cover rule goes on without it.
+        self.like_sites = rehearses(cfg, split.by_site) and (record is None or "cover" in record)
+        self._cover = _cover_of(split, cfg.privacy.min_class_count) if self.like_sites else None
+        if self._cover:
+            self._record["cover"] = self._cover.cap
         if record not in (None, self._record):
             raise FedQuadError("the images or their split have changed since this run began")
         self.cfg.clients, self._messages = len(self.sizes), 1
@@ -49,6 +58,8 @@ class VirtualClients(Population):
     def greet(self) -> None:
         """Have the workers find the data, and settle the device and the precision."""
         count, runtime = self.link.workers(), self.cfg.runtime
+        if self._cover:
+            announce(self._cover.describe(self.spec.classes), self._cover.cap)
         nodes = Nodes(
             self.cfg, None, self.link, self.cfg.faults.connect_timeout, [("", None)] * count
         )
@@ -77,6 +88,9 @@ class VirtualClients(Population):
         task.details["folder"] = str(self.dataset.folder)
         if self._short_of_memory:
             task.details["executors"] = self._at_once // min(self._at_once, self._messages)
+        if self._cover:
+            absent = int(np.count_nonzero(self.sizes)) - task.details["summed"]
+            task.tensors["hidden"] = torch.tensor(self._cover.hidden(absent))
         for client in task.clients:
             task.tensors[f"index/{client}"] = torch.tensor(self.split.clients[client])
         return task
@@ -88,10 +102,16 @@ class VirtualClients(Population):
             "device": self.cfg.runtime.device,
             "precision": self.cfg.runtime.precision,
             "min_class_count": self.cfg.privacy.min_class_count,
-        }
+        } | ({"rare_classes": self._cover.describe(self.spec.classes)} if self._cover else {})
 
     def record(self) -> dict[str, Any]:
         return self._record
 
     def key(self, client: int) -> str:
         return self.dataset.sites[client] if self.split.by_site else str(client)
+
+
+def _cover_of(split: Split, cap: int) -> Cover:
+    labels, classes = split.dataset.train.labels, len(split.dataset.classes)
+    sites = [Cover.of_site(class_counts(labels[rows], classes), cap, cap) for rows in split.clients]
+    return Cover(np.sum([s.capped for s in sites], 0), np.sum([s.rare for s in sites], 0), cap)

@@ -48,8 +48,12 @@ class SimulatedWorker:
     def store_state(self, task: Task, state: Tensors) -> Tensors:
         return state
 
-    def threshold(self, task: Task) -> Threshold:
-        return Threshold(task.cfg.privacy.min_class_count)
+    def protect(self, task: Task, answer: Callable[[Threshold], Reply]) -> Reply:
+        """A rehearsal of real sites brings the cover that its clients give each other."""
+        least, hidden = task.cfg.privacy.min_class_count, task.tensors.get("hidden")
+        return answer(
+            Threshold(least) if hidden is None else Threshold(least, least, hidden.numpy())
+        )
 
     def explain(self, error: Exception) -> str:
         if isinstance(error, FedQuadError | BadReply):

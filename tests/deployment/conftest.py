@@ -3,6 +3,8 @@ from flwr.supercore.task_identity import TaskIdentity
 from near_sites import NearSites
 from site_images import write_sites
 
+from fedquad_flwr.deployment.host import SiteHost
+
 
 @pytest.fixture(scope="session")
 def root(tmp_path_factory):
@@ -17,7 +19,9 @@ def near(tmp_path, monkeypatch):
     monkeypatch.setattr("fedquad_flwr.flower.client.log_through_flower", lambda: None)
     monkeypatch.setattr("fedquad_flwr.flower.executor.gc.freeze", lambda: None)
     monkeypatch.setattr("fedquad_flwr.flower.transport.POLL_SECONDS", 0.01)
-    return NearSites(tmp_path)
+    sites = NearSites(tmp_path)
+    monkeypatch.setattr(SiteHost, "protect", sites.spying_on(SiteHost.protect))
+    return sites
 
 
 @pytest.fixture

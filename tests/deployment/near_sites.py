@@ -1,5 +1,6 @@
 """A deployment in this process: our ServerApp and ClientApp, with a grid in between."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 from itertools import count
@@ -21,13 +22,15 @@ class Node:
     config: dict
     online: bool = True
     hangs: bool = False
-    tamper: object = None  # changes a reply in place, given its task
+    tamper: object = None  # changes a reply in place, given its task, before it is masked
+    garble: object = None  # the same, on its way to the server
     inbox: list = field(default_factory=list)
 
 
 class NearSites:
     def __init__(self, home):
         self.home, self.nodes, self.replies, self.traffic = home, {}, {}, []
+        self.computed = []  # as `traffic`, but before the masks
         self.output, self.before_round = home / "run", {}
         self._ids = count(10)
 
@@ -86,11 +89,27 @@ class NearSites:
         return [self.replies.pop(each) for each in ids if each in self.replies]
 
     def _serve(self, node, message):
+        self.serving = node
         answer = serve(message, SimpleNamespace(node_config=node.config))
         if answer.has_error() or not message.content:
             return answer
         task, reply = decode_task(message.content), decode_reply(answer.content)
         self.traffic.append((node, task, reply))
-        if node.tamper:
-            node.tamper(task, reply)
+        if node.garble:
+            node.garble(task, reply)
         return Message(encode_reply(reply), reply_to=message)
+
+    def spying_on(self, protect):
+        """A stand-in for `SiteHost.protect`, which sees each answer before it is masked."""
+
+        def spied(host, task, answer):
+            def seen(threshold):
+                node, reply = self.serving, answer(threshold)
+                if node.tamper:
+                    node.tamper(task, reply)
+                self.computed.append((node, task, copy.deepcopy(reply)))
+                return reply
+
+            return protect(host, task, seen)
+
+        return spied

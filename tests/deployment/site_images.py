@@ -35,5 +35,6 @@ def write_sites(root, sites=SITES):
 
 
 def simulate(root, output, overrides):
-    cfg = compose(["data=custom", f"data.path={root}", f"output={output}", *overrides.split()])
+    rehearsal = ["data=custom", f"data.path={root}", "privacy.min_class_count=5"]
+    cfg = compose([*rehearsal, f"output={output}", *overrides.split()])
     return drive(cfg, DirectLink(SimulatedWorker(1).handle))

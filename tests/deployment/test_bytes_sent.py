@@ -20,4 +20,4 @@ def test_the_reported_bytes_are_those_on_the_wire(near, root, no_page, monkeypat
     for way in ("down", "up"):
         assert 0 < sum(each[way] for each in sizes) - summary["bytes"][way] < 5000 * len(sizes)
     replies = [each["up"] for each in sizes if each["kind"] == "train"]
-    assert replies == pytest.approx([len(near.model())] * 4, rel=0.01)
+    assert replies == pytest.approx([2 * len(near.model())] * 4, rel=0.01)

@@ -6,10 +6,12 @@ from PIL import Image
 from site_images import write_site
 
 
-def test_a_moved_copy_has_the_same_id_and_one_mirrored_image_changes_it(near, tmp_path, no_page):
+def test_a_moved_copy_has_the_same_id_and_a_mirrored_image_not(near, root, tmp_path, no_page):
+    near.connect(root / "west")
+
     def data_id(folder):
         near.connect(folder)
-        quick = "clients=1 rounds=0 faults.connect_timeout=5 eval.untrained=false"
+        quick = "rounds=0 faults.connect_timeout=5 eval.untrained=false"
         return near.start(f"output={tmp_path}/runs/{folder.parent.name} {quick}")["data_id"]
 
     first = write_site(tmp_path / "first/east", {"cat": 10, "dog": 10})

@@ -12,6 +12,7 @@ from site_images import write_site
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.deployment.acceptance import check_task
+from fedquad_flwr.deployment.masking import Masking
 from fedquad_flwr.deployment.site_file import read_site_file, set_key
 from fedquad_flwr.errors import FedQuadError
 
@@ -174,7 +175,10 @@ def test_older_rules_cannot_turn_folders_into_classes(tmp_path, home):
 
 
 @pytest.mark.parametrize("kind", ["train", "whiten", "read_out"])
-def test_the_server_cannot_exhaust_its_memory(home, usual, kind):
+def test_the_server_cannot_exhaust_its_memory(home, usual, kind, monkeypatch):
+    monkeypatch.setattr(
+        Masking, "protect", lambda _, task, threshold, answer, counts: answer(threshold)
+    )
     set_key(home, "memory", 1)
     task = changed(usual, "spec.size", 256, kind)
     assert re.search("needs about .* GB.*memory.* in its site.toml", ask(home, task).error)

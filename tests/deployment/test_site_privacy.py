@@ -10,6 +10,8 @@ from site_images import write_site
 
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.queries.catalogue import QUERIES
+from fedquad_flwr.queries.declaration import Combine
+from fedquad_flwr.queries.masking import MASKED_FIELDS, PROTOCOL_FIELDS
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -20,16 +22,16 @@ PAGE = Path(__file__).parents[2] / "docs/privacy.md"
 
 
 def sent(near, site, name):
-    found = [reply.tensors for node, _, reply in near.traffic if node.name == site]
+    found = [reply.tensors for node, _, reply in near.computed if node.name == site]
     return [tensors[key] for tensors in found for key in tensors if key.endswith(name)]
 
 
 @pytest.fixture
 def rare(near, root, tmp_path):
-    """Trains on 4 cats, 5 dogs and 12 owls."""
+    """Has 4 cats, 5 dogs and 12 owls. The other site gives no cover to any of them."""
     folder = write_site(tmp_path / "images/rare", {"cat": 4, "dog": 5, "owl": 12})
     (folder / "test").mkdir()
-    near.connect(root / "east")
+    near.connect(write_site(tmp_path / "images/east", {"owl": 20, "猫 =x": 20}))
     return folder
 
 
@@ -44,7 +46,7 @@ def test_a_small_class_stays_at_the_site(near, rare, method, server, site, relea
     summary = near.run(f"{QUICK} rounds=1 method={method} privacy.min_class_count={server}")
     name = "prototypes" if method == "fedproc" else "centres"
     [sums], [counts] = (sent(near, "rare", f"class_{kind}/{name}") for kind in ("sums", "counts"))
-    assert sums.any(1).tolist() == counts.any(1).tolist() == released
+    assert sums.any(1).tolist() == counts.any(1).tolist() == [*released, 0]
     assert summary["min_class_count"] == max(5, server)
 
 
@@ -65,37 +67,53 @@ def test_scores_of_a_small_class_stay_at_the_site(near, root, tmp_path):
 
 
 def listed():
-    """By query, the page's fields, each with whether the threshold covers it."""
+    """By query, the page's fields, each with whether the threshold covers it and it is masked."""
     sections = re.findall(r"^### .*\(`(\w+)`\)$([^#]*)", PAGE.read_text(), re.MULTILINE)
-    row = re.compile(r"^\| `(\S+)` \|.*\| ?(yes)? \|$", re.MULTILINE)
-    return {kind: {name: bool(yes) for name, yes in row.findall(text)} for kind, text in sections}
+    row = re.compile(r"^\| `(\S+)` \|.*\| ?(yes)? \| ?(yes)? \|$", re.MULTILINE)
+    return {
+        kind: {
+            name: (bool(threshold), bool(masked)) for name, masked, threshold in row.findall(text)
+        }
+        for kind, text in sections
+    }
 
 
 def test_the_page_lists_the_declared_fields():
+    declared = {kind: query.fields for kind, query in QUERIES.items()}
     assert listed() == {
-        kind: {each.name: each.thresholded for each in query.fields if each.only != "simulation"}
-        for kind, query in QUERIES.items()
+        kind: {
+            each.name: (each.thresholded, each.combine is not Combine.EACH)
+            for each in fields
+            if each.only != "simulation"
+        }
+        for kind, fields in (declared | {"masks": (*MASKED_FIELDS, *PROTOCOL_FIELDS)}).items()
     }
 
 
 def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
     (
         near.connect(root / "east", registered=False),
-        near.connect(write_site(tmp_path / "b", {"cat": 9})),
+        near.connect(write_site(tmp_path / "b", {"cat": 50})),
     )
     for number, method in enumerate(("fedproc", "scaffold", "moon", HEADLESS, "fedquad_plus")):
         near.output = tmp_path / f"run{number}"
-        near.run(f"{QUICK} method={method} local.keep_optimizer=true")
+        near.run(f"{QUICK} rounds=1 method={method} local.keep_optimizer=true")
     near.output = tmp_path / "compressed"
     near.run(f"{QUICK} rounds=1 transforms=[quantise]")
     near.output = tmp_path / "calibrated"
-    near.run("rounds=0")
+    near.run("rounds=0 eval.validation=0.5")
     replies = [reply for _, _, reply in near.traffic]
-    for kind in ("hello", "train", "whiten", "read_out", "centres", "calibrate", "score"):
-        of_kind = [reply for _, task, reply in near.traffic if task.kind == kind]
+    for kind in QUERIES.keys() - {"local_layers", "alone", "personal", "store", "confirm"}:
+        of_kind = [reply for _, task, reply in near.computed if task.kind == kind]
         names = {key.removeprefix("update/") for r in of_kind for key in (*r.details, *r.tensors)}
         matching = [set(fnmatch.filter(names, pattern)) for pattern in listed()[kind]]
         assert all(matching) and set().union(*matching) == names, kind
+        on_the_wire = [reply for _, task, reply in near.traffic if task.kind == kind]
+        names = {key for r in on_the_wire for key in (*r.details, *r.tensors)}
+        unmasked = [name for name, (_, masked) in listed()[kind].items() if not masked]
+        assert all(
+            any(fnmatch.fnmatch(n, p) for p in (*unmasked, *listed()["masks"])) for n in names
+        )
     assert {each.numel() for each in sent(near, "b", "ticket")} == {1}
     words = repr([(reply.details, reply.error) for reply in replies])
     assert not re.search(rf"patient|hospital|east|/|\b{re.escape(socket.gethostname())}\b", words)
@@ -128,9 +146,9 @@ def test_an_errors_text_stays_at_the_site(near, root, monkeypatch, caplog, where
     with pytest.raises(FedQuadError) as raised:
         near.connect_all(root).run(QUICK)
     at_server = [each.getMessage() for each in caplog.records if not each.exc_info]
-    assert "RuntimeError; the site's log has the details" in "".join(at_server)
+    assert re.search("RuntimeError; the site's log has|task is not one that", "".join(at_server))
     assert "patient" not in "".join([*at_server, str(raised.value)])
-    assert "patient" in caplog.text
+    assert "patient" in caplog.text or "decode_task" in where
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,27 @@ QUICK = "rounds=2 local.epochs=1 eval.untrained=false transforms=[top_k,quantise
 
 
 def test_compressed_and_robust_it_equals_its_simulation(near, root, tmp_path, no_page):
-    near.connect_all(root).run(QUICK + "aggregator=median")
+    near.connect_all(root, single_updates=True).run(QUICK + "aggregator=median")
     simulate(root, tmp_path / "simulated", QUICK + "aggregator=median")
     assert near.model() == (tmp_path / "simulated/model.safetensors").read_bytes()
     sent = [size_in_bytes(reply.tensors) for _, task, reply in near.traffic if task.kind == "train"]
     counted = near.lines()[0]["bytes"]
     assert counted["up"] == pytest.approx(sum(sent[:3]), abs=3 * 8)  # the tickets
     assert sum(sent[:3]) < counted["down"] / 4
+
+
+def test_single_updates_need_every_sites_word(near, root):
+    near.connect_all(root, single_updates=True).connect(root / "north")
+    with pytest.raises(FedQuadError, match="'north' send theirs only into a sum"):
+        near.run(QUICK + "aggregator=median")
+    assert "train" not in {task.kind for _, task, _ in near.traffic}
+
+
+def test_a_server_that_passes_over_that_gets_no_update(near, root, no_page, monkeypatch):
+    monkeypatch.setattr("fedquad_flwr.deployment.population.check_sums_can_open", lambda *_: None)
+    with pytest.raises(FedQuadError, match="sends its update only into a sum"):
+        near.connect_all(root).run(QUICK + "aggregator=median")
+    assert not any(reply.tensors for _, task, reply in near.traffic if task.kind == "train")
 
 
 @pytest.mark.parametrize(

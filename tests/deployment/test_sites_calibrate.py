@@ -4,6 +4,8 @@ import pytest
 import torch
 from site_images import simulate, write_site, write_sites
 
+from fedquad_flwr.errors import FedQuadError
+
 pytestmark = pytest.mark.usefixtures("no_page")
 
 QUICK = "rounds=1 local.epochs=1 runtime.threads=1 eval.untrained=false eval.scores=[head] "
@@ -17,7 +19,7 @@ def large(tmp_path_factory):
 
 
 def calibration_replies(near):
-    return {node.name: r.tensors for node, task, r in near.traffic if task.kind == "calibrate"}
+    return {node.name: r.tensors for node, task, r in near.computed if task.kind == "calibrate"}
 
 
 @pytest.mark.parametrize(
@@ -25,7 +27,7 @@ def calibration_replies(near):
     [
         ("", "held-out images", {"a": 10, "b": 10}, 203),  # a tenth at c is under the threshold
         ("eval.validation=0.2", "validation images", {"a": 20, "b": 20}, 178),
-        ("participation=0.33 seed=1", "clients that never trained", None, 223),
+        ("participation=0.67 seed=1", "held-out images", {"a": 10, "b": 10}, 203),
     ],
 )
 def test_sites_calibrate_as_their_rehearsal_does(
@@ -39,11 +41,8 @@ def test_sites_calibrate_as_their_rehearsal_does(
     assert summary["calibration"] == expected["calibration"]
     assert summary["calibration_error"] == pytest.approx(expected["calibration_error"], abs=2)
 
-    if images is None:
-        images = {"a": 100, "b": 100, "c": 20}
-        del images[summary["site_names"][near.lines()[0]["clients"][0]]]
-    assert {name: int(each["images"]) for name, each in calibration_replies(near).items()} == images
-    assert sum(task.kind == "calibrate" for _, task, _ in near.traffic) == len(images)
+    counted = {name: int(each["images"]) for name, each in calibration_replies(near).items()}
+    assert counted == images | {"c": 0}
 
 
 def test_a_sites_validation_split_spares_everyone_the_tenth(near, root, tmp_path):
@@ -57,7 +56,7 @@ def test_a_sites_validation_split_spares_everyone_the_tenth(near, root, tmp_path
         "validation images",
         20,
     )
-    [scored] = (r for node, task, r in near.traffic if (node.name, task.kind) == ("given", "score"))
+    [scored] = (r for n, task, r in near.computed if (n.name, task.kind) == ("given", "score"))
     assert scored.tensors["images"] == 5  # dogs are a small class there
 
 
@@ -68,12 +67,13 @@ def test_a_resumed_run_holds_out_the_same_images(near, large, tmp_path):
     assert near.model() == (tmp_path / "simulated/model.safetensors").read_bytes()
 
 
-def test_false_sums_cost_the_calibration_and_not_the_run(near, large, caplog):
+def test_false_sums_under_the_masks_stop_the_run_until_they_are_mended(near, large):
     def inflate(task, reply):
         if task.kind == "calibrate":
             reply.tensors["images"] = torch.tensor(10_000)
 
     near.connect_all(large).nodes["a"].tamper = inflate
-    summary = near.run(QUICK + "rounds=0")
-    assert (summary["status"], summary["calibration"]["temperature"]) == ("finished", None)
-    assert "site 'a' is left out" in caplog.text
+    with pytest.raises(FedQuadError, match="calibration: a site has sent wrong values"):
+        near.run(QUICK)
+    near.nodes["a"].tamper = None
+    assert near.resume()["calibration"]["images"] == 20

@@ -68,11 +68,17 @@ def test_a_restarted_site_without_a_key_keeps_its_place_and_state(near, root, tm
 
 
 def test_a_site_that_lost_its_state_is_named(near, root, tmp_path, caplog):
-    near.connect_all(root).before_round[2] = lambda: shutil.rmtree(tmp_path / "east")
+    near.connect_all(root).before_round[2] = lambda: shutil.rmtree(tmp_path / "east/.state")
     near.run(QUICK + "rounds=2 method=moon")
     assert near.lines()[1]["clients"] == [0, 1, 2]
     assert caplog.text.count("has lost its client state") == 1
     assert "site 'east' has lost" in caplog.text
+
+
+def test_a_stock_supernode_that_lost_its_key_misses_one_round(near, root, tmp_path):
+    near.connect_all(root).before_round[2] = lambda: shutil.rmtree(tmp_path / "east")
+    near.run(QUICK + "rounds=3 eval.every=0")
+    assert [line["clients"] for line in near.lines()] == [[0, 1, 2], [1, 2], [0, 1, 2]]
 
 
 def test_late_sites_bring_no_class_and_take_no_name(near, root, caplog):
@@ -105,7 +111,11 @@ def test_the_others_are_reweighted_without_a_site_that_sends_nan(near, root, cap
     near.connect_all(root).nodes["east"].tamper = on("train", spoil)
     near.run(QUICK + "rounds=2")
     first, second = (
-        {node.name: (task, reply) for node, task, reply in near.traffic if task.round == number}
+        {
+            node.name: (task, reply)
+            for node, task, reply in near.computed
+            if (task.kind, task.round) == ("train", number)
+        }
         for number in (1, 2)
     )
     north, west = (first[n][1].tensors["update/weights/parameters"] for n in ("north", "west"))
@@ -115,20 +125,15 @@ def test_the_others_are_reweighted_without_a_site_that_sends_nan(near, root, cap
 
 
 @pytest.mark.parametrize("claimed", [144, 1])
-def test_a_site_weighs_what_it_joined_with(near, root, tmp_path, caplog, claimed):
-    """In a round, in whitening and in the read-out."""
-
+def test_a_site_with_another_number_of_images_is_greeted_again(near, root, caplog, claimed):
     def claim(task, reply):
-        if "outcomes" in reply.details:
+        if (task.kind, task.round) == ("train", 1):
             reply.details["outcomes"] = [claimed]
 
-    overrides = QUICK + "method=fedquad_plus privacy.min_class_count=5 eval.untrained=false"
     near.connect_all(root).nodes["east"].tamper = claim
-    near.run(overrides)
-    simulate(root, tmp_path / "simulated", overrides)
-    assert near.lines()[0]["images"] == 20 + 24 + 28
-    assert near.model() == (tmp_path / "simulated/model.safetensors").read_bytes()
-    assert f"reports {claimed} images, and counts for the 20" in caplog.text
+    near.run(QUICK + "rounds=2")
+    assert [line["images"] for line in near.lines()] == [24 + 28, 20 + 24 + 28]
+    assert "it no longer has the 20 images that it joined with" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,6 @@ def test_a_site_weighs_what_it_joined_with(near, root, tmp_path, caplog, claimed
     [
         ("fedquad", put("update/weights/parameters", torch.zeros(3))),
         ("fedquad", put("update/weights/extra", torch.zeros(3))),
-        ("fedquad", put("update/reported/geometry", torch.zeros(9))),
         ("fedquad", put("update/reported/quadruplet_share", torch.zeros(2))),
         ("fedquad", put("update/reported/loss", torch.tensor(1))),
         ("fedquad", say(outcomes=[10**30])),
@@ -144,8 +148,6 @@ def test_a_site_weighs_what_it_joined_with(near, root, tmp_path, caplog, claimed
         ("fedquad", say(outcomes="20")),
         ("fedquad", say(outcomes=["two\nlines \x1b[2J \ud800"])),
         ("scaffold", put("update/reported/control", torch.zeros(1))),
-        ("scaffold", lambda reply: reply.tensors.pop("update/reported/control")),
-        ("fedproc", lambda reply: reply.tensors.pop("update/class_counts/prototypes")),
         ("fedproc", put("update/class_counts/prototypes", torch.ones(4, 1))),
         ("moon", put("state/0/ticket", torch.zeros(5))),
     ],
@@ -171,12 +173,11 @@ def test_a_malformed_update_costs_only_its_own_site(near, root, method, change):
         say(range=[9, 1]),
         say(spare_images=20),
         say(device=["cpu"]),
-        say(moments=[[1], [2]]),
-        say(moments=[[1, 1, 1], [0, float("nan"), 0], [0, 0, 0]]),
+        say(key="00"),
     ],
 )
 def test_a_malformed_greeting_costs_only_its_own_site(near, root, caplog, change):
-    near.connect_all(root).nodes["east"].tamper = on("hello", change)
+    near.connect_all(root).nodes["east"].garble = on("hello", change)
     summary = near.run("rounds=0")
     assert summary["site_names"] == ["north", "west"]
     assert "site 'east' cannot join: its greeting is malformed" in caplog.text
@@ -220,6 +221,11 @@ def test_too_few_sites(near, root, tmp_path):
     near.connect(write_site(tmp_path / "few", {"cat": 2, "dog": 2}))
     with pytest.raises(FedQuadError, match=r"2 of 3 sites can join \('few': it has fewer than 5"):
         near.run("clients=3")
+
+
+def test_one_site_is_no_federation(near, root):
+    with pytest.raises(FedQuadError, match="only into sums of two or more"):
+        near.connect_all(root).run("clients=1")
 
 
 def test_a_quorum_of_the_sites_can_resume(near, root):

@@ -50,7 +50,7 @@ def test_a_site_keeps_its_own_head_and_is_scored_with_it(near, tmp_path, no_page
     torch.testing.assert_close(sum(heads), shared["head.weight"])
 
     size = sum(each.numel() for key, each in shared.items() if not key.startswith("head."))
-    for _, task, reply in near.traffic:
+    for _, task, reply in near.computed:
         if task.kind == "train":  # the shared layers, the loss and a ticket
             assert sum(map(torch.numel, reply.tensors.values())) == size + 2
     assert [task.kind for _, task, _ in near.traffic].count("local_layers") == len(SITES)

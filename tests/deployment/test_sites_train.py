@@ -1,12 +1,14 @@
 """Sites that behave: a deployment gives what its simulation gives."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load
 from site_images import CLASSES, simulate, write_site, write_sites
 
+from fedquad_flwr.deployment.storage import SiteStorage
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.flower.server import _settle
 from fedquad_flwr.runs.jobs import is_finished
@@ -130,13 +132,19 @@ def test_another_run_of_the_same_name_replaces_no_model(near, root, tmp_path, no
 
 
 def test_resuming_brings_the_model_to_a_site_that_lacks_it(near, root, tmp_path, no_page, caplog):
-    (tmp_path / "east").write_text("a file, where the site wants a folder")
-    summary = near.connect_all(root).run(QUICK + "rounds=1")
+    put = SiteStorage.put_model
+
+    def fail_at_east(storage, *model):
+        if near.serving.name == "east":
+            raise OSError("the disk is full")
+        put(storage, *model)
+
+    with mock.patch.object(SiteStorage, "put_model", fail_at_east):
+        summary = near.connect_all(root).run(QUICK + "rounds=1")
     assert summary["sites"]["east"]["accuracy"] is not None
     assert "site 'east' lacks the final model" in caplog.text
     assert not is_finished(_settle(f"resume={near.output}", near, simulated=False))
 
-    (tmp_path / "east").unlink()
     near.resume()
     assert near.model("east") == near.model()
     assert is_finished(_settle(f"resume={near.output}", near, simulated=False))

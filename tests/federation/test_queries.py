@@ -24,8 +24,8 @@ SPEC = ModelSpec("cnn", 2, False, False, ("a", "b", "c"), 8, 1, (0.5,), (0.5,))
 class Sender:
     at_site, explain = True, str
 
-    def threshold(self, task):
-        return Threshold(3)
+    def protect(self, task, answer):
+        return answer(Threshold(3))
 
 
 def centres_of(rows, labels):
@@ -78,7 +78,11 @@ def test_nothing_leaves_a_site_undeclared_or_past_the_threshold(kind, reply, why
     assert (sent.details, sent.tensors) == ({}, {}) and why in sent.error
 
 
-GOOD = torch.eye(3, dtype=torch.int64)
+GOOD, COUNTS = torch.eye(3, dtype=torch.int64), dict.fromkeys(("right", "tested"), torch.tensor(3))
+
+
+def scored(confusion=GOOD, **details):
+    return Reply(details, COUNTS | {"confusion": confusion})
 
 
 @pytest.mark.parametrize(
@@ -86,18 +90,14 @@ GOOD = torch.eye(3, dtype=torch.int64)
     [
         Reply(),
         Reply(error="gone"),
-        Reply({"confusion": GOOD.tolist()}),
-        Reply({"extra": 1}, {"confusion": GOOD}),
-        Reply(tensors={"confusion": GOOD.float()}),
-        Reply(tensors={"confusion": GOOD[0]}),
-        Reply(tensors={"confusion": -GOOD}),
-        Reply(tensors={"confusion": 2 * GOOD}),
-        Reply(tensors={"confusion": GOOD * 2**62}),
+        Reply({"confusion": GOOD.tolist()}, COUNTS),
+        scored(extra=1),
+        *map(scored, (GOOD.float(), GOOD[0], -GOOD, 2 * GOOD, GOOD * 2**62)),
     ],
 )
 def test_a_reply_unlike_its_declaration_is_left_out_and_counts_against_the_quorum(bad, said):
     def handle(task):
-        return bad if task.node else Reply(tensors={"confusion": GOOD})
+        return bad if task.node else scored()
 
     exchange = ask(SCORING, [3, 3], handle)
     assert (list(exchange.each), list(exchange.missing)) == ([0], [1])

@@ -71,7 +71,14 @@ def share_is_open(cfg: Config) -> bool:
     return unset and cfg.eval.calibrate and cfg.data.name == "custom"
 
 
-def choose_share(cfg: Config, sizes: np.ndarray, reserved: int, spare: int) -> float:
+def rehearses(cfg: Config, by_site: bool) -> bool:
+    """Whether a simulation follows the rules of real sites."""
+    return by_site and cfg.privacy.min_class_count > 0
+
+
+def choose_share(
+    cfg: Config, sizes: np.ndarray, reserved: int, spare: int, at_sites: bool
+) -> float:
     """The share to hold out: a tenth, unless other images will do or it would be too few.
 
     `sizes` holds each client's images, `reserved` counts the validation images, and `spare`
@@ -79,5 +86,6 @@ def choose_share(cfg: Config, sizes: np.ndarray, reserved: int, spare: int) -> f
     """
     if reserved >= FEWEST or spare < FEWEST:
         return 0.0
-    # A client that this run leaves out may have trained the model that it starts from.
-    return 0.0 if not cfg.model.init and leaves_out(cfg, sizes, min(spare, PLENTY)) else TENTH
+    if at_sites or cfg.model.init:  # clients that never train can't be used: see `Server._unseen`
+        return TENTH
+    return 0.0 if leaves_out(cfg, sizes, min(spare, PLENTY)) else TENTH

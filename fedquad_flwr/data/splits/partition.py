@@ -16,6 +16,7 @@ from fedquad_flwr.data.splits.calibration_images import (
     TENTH,
     Holder,
     choose_share,
+    rehearses,
     share_is_open,
     size_of,
 )
@@ -103,7 +104,7 @@ def split_clients(cfg: Config, dataset: Dataset) -> Split:
     if is_open:
         held_out = split.owners == HELD_OUT
         reserved = sum(size_of(holder.reserved(held_out)) for holder in holders)
-        share = choose_share(cfg, split.sizes, reserved, len(spare))
+        share = choose_share(cfg, split.sizes, reserved, len(spare), rehearses(cfg, split.by_site))
     owners = split.owners.copy()
     if share:
         owners[spare] = HELD_OUT
