@@ -23,6 +23,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 PAGES = "".join((CHECKOUT / f"docs/{x}.md").read_text() for x in ("deployment", "stock-supernodes"))
 COMMANDS = dict(re.findall(r"<!-- ([\w-]+) -->\n```bash\n(.*?)```", PAGES, re.DOTALL))
 PROGRAMS = ("bash", "openssl", "ssh-keygen", "/usr/sbin/nginx")
+FINGERPRINT = r"(?:[A-Z2-7]{4}-){4}[A-Z2-7]{4}"
 PATIENCE = 300  # seconds; only a failure takes them
 
 

@@ -6,6 +6,7 @@ The tests share one federation, and each leaves it in working order.
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ import time
 import pytest
 from real_sites import (
     COMMANDS,
+    FINGERPRINT,
     Services,
     ask,
     changed_app,
@@ -54,6 +56,12 @@ def test_the_docs_commands_train_what_a_simulation_does(services, first, root, t
     rows = list(csv.DictReader(services.sites["east"].do("site-predict").splitlines()))
     assert len(rows) == sum(SITES["east"].values())
     assert {row["label"] for row in rows} <= set(run.summary["classes"])
+
+
+def test_every_site_prints_the_fingerprint_that_the_server_does(services, first):
+    logs = [first, services.supervisor.said, *(node.said for node in services.nodes.values())]
+    [fingerprint] = set(re.findall(FINGERPRINT, "".join(logs)))
+    assert [each.count(fingerprint) for each in logs] == [1] * 5
 
 
 def test_a_run_outlasts_an_outage_in_the_midst_of_a_model(services, first, root, tmp_path):
