@@ -1,4 +1,5 @@
-# The server or a site of docs/deployment.md in a container. This file is untested.
+# The server or a site of docs/deployment.md in a container. It passes `docker compose config`,
+# but has not been run. A site with a GPU also needs the line `gpus: all`.
 #
 # At the server, in this folder:
 #

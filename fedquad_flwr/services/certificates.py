@@ -7,6 +7,7 @@ beside the server's, so an end date would protect nothing and would one day stop
 import ipaddress
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 
 from cryptography import x509
@@ -16,6 +17,7 @@ from cryptography.hazmat.primitives import serialization as keys
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from fedquad_flwr.config.limits import MAX_SITES
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.services.folders import write_secret
@@ -46,6 +48,7 @@ def node_key(path: Path) -> str:
     return public.public_bytes(keys.Encoding.OpenSSH, keys.PublicFormat.OpenSSH).decode()
 
 
+@lru_cache(2 * MAX_SITES)  # the server reads its list of sites at every request for admission
 def node_key_as_pem(line: str) -> bytes:
     """The form in which the SuperLink keeps a key. Raises ValueError for any but an ECDSA key."""
     with suppress(UnsupportedAlgorithm):

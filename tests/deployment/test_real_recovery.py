@@ -29,7 +29,7 @@ def services(tmp_path_factory, root):
 def undisturbed(tmp_path_factory, root):
     """The model of a simulation, in which nothing fails."""
     output = tmp_path_factory.mktemp("simulated")
-    simulate(root, output, f"{OVERRIDES} privacy.min_class_count=5 eval.untrained=false")
+    simulate(root, output, f"{OVERRIDES} eval.untrained=false")
     return (output / "model.safetensors").read_bytes()
 
 

@@ -43,7 +43,7 @@ def first(services):
 
 
 def simulated(root, output, rounds):
-    simulate(root, output, f"rounds={rounds} privacy.min_class_count=5 eval.untrained=false")
+    simulate(root, output, f"rounds={rounds} eval.untrained=false")
     return (output / "model.safetensors").read_bytes()
 
 
