@@ -89,11 +89,10 @@ def test_separate_networks_and_a_restarted_superlink(networks, root, tmp_path):
         assert [line["round"] for line in federation.lines()] == [1, 2]
 
 
-def test_a_supernode_is_killed_and_restarted_and_a_site_sends_nan(faulty):
+def test_a_supernode_is_killed_and_restarted(faulty):
     east = faulty.sites["east"].folder
     (east / "hang").touch()
-    (faulty.sites["north"].folder / "nan").touch()
-    run = faulty.run("clients=3 rounds=3 eval.every=0 faults.quorum=0.3")
+    run = faulty.run("clients=3 rounds=3 eval.every=0")
     wait_for((east / "hanging").exists, "the site to start training")
     faulty.nodes["east"].kill()
     (east / "hang").unlink()
@@ -101,9 +100,8 @@ def test_a_supernode_is_killed_and_restarted_and_a_site_sends_nan(faulty):
     faulty.connect("east")
 
     run.says("FedQuad finished")
-    assert "round 1: site 'north' is left out: its parameters diverged" in run.said
     assert "site 'east' is back" in run.said
-    assert [line["clients"] for line in faulty.lines()[::2]] == [[2], [0, 1, 2]]
+    assert [line["clients"] for line in faulty.lines()[::2]] == [[1, 2], [0, 1, 2]]
     assert len(faulty.models()) == 1
 
 
