@@ -3,8 +3,12 @@
 An image is known by a digest of its pixels, so every split, run and process with the same cache
 shares its row. The rows of one frozen network are one SQLite file, whose transactions make it safe
 to write from many processes, and to kill any of them.
+
+Rows are computed in fp32 whatever the run's precision. The final scores need that, as `fedquad
+predict` computes so, and a second pass in bf16 would only add to the time.
 """
 
+import copy
 import hashlib
 import logging
 import shutil
@@ -18,7 +22,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from fedquad_flwr.evaluation.products import linear
 from fedquad_flwr.evaluation.threads import side_by_side
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.seeds import generator
@@ -52,7 +58,7 @@ class FeatureCache:
         return self
 
     def __call__(self, network: Network, pixels: Tensor, wide: bool) -> Tensor:
-        """`network.frozen_part(pixels, wide)`, with the same bits in whatever company."""
+        """`network.frozen_part(pixels, wide)` in fp32, with the same bits in whatever company."""
         path, row_shape = self._table(network, wide)
         keys = [hashlib.sha256(image.data).digest() for image in pixels.cpu().contiguous().numpy()]
         rows = self._read(path, keys)
@@ -70,7 +76,7 @@ class FeatureCache:
         That row changes with the preprocessing, the backbone's code and this machine's rounding.
         """
         spec, device = network.spec, network.mean.device
-        way = (wide and spec.backbone == "cnn", network.bf16, device.type)
+        way = (wide and spec.backbone == "cnn", device.type)
         with self._lock:
             if way not in self._tables:
                 shape = (1, spec.size, spec.size, spec.channels)
@@ -118,14 +124,27 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
         yield table
 
 
+class _FastLinear(TorchFunctionMode):
+    """Within it, this thread's linear layers use our `linear`: most of a transformer's work."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        usual = func is torch.nn.functional.linear and not kwargs and args[1].ndim == 2
+        if usual and args[0].ndim > 1 and args[0].dtype == torch.float32:
+            return linear(args[0].contiguous(), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
 def _in_equal_batches(network: Network, pixels: Tensor, wide: bool) -> Tensor:
     """The frozen part's rows, on the CPU. Each batch is filled up, and runs on one thread."""
     kind, area = pixels.device.type, (network.spec.backbone_size or network.spec.size) ** 2
     fitting = min(max(BATCH_PIXELS[kind] // area, 1), LARGEST_BATCH[kind])
     size = 2 ** (fitting.bit_length() - 1)  # a power of two divides the usual batches
+    network = copy.copy(network)
+    network.bf16 = False
 
     def compute(batch: Tensor) -> Tensor:
         filled = torch.cat([batch, batch[:1].expand(size - len(batch), -1, -1, -1)])
-        return network.frozen_part(filled, wide)[: len(batch)].cpu()
+        with _FastLinear():
+            return network.frozen_part(filled, wide)[: len(batch)].cpu()
 
     return torch.cat(side_by_side(compute, pixels.split(size), pixels.device))

@@ -53,14 +53,20 @@ def test_the_bits_are_the_same_however_images_are_shared_out(spec, tmp_path):
     torch.testing.assert_close(cached(network, tmp_path / "whole")(pixels), network(pixels))
 
 
-def test_other_weights_preprocessing_or_precision_never_get_old_rows(tmp_path):
-    pixels, in_bf16 = images(CNN, 3), initial_network(CNN, 0)
+def test_a_run_in_bf16_gets_the_features_of_fp32(tmp_path):
+    network, pixels = Network(VIT, pretrained=False).eval(), images(VIT, 3)
+    in_bf16 = cached(network, tmp_path)
     in_bf16.bf16 = True
+    torch.testing.assert_close(in_bf16.features_of(pixels), network.features_of(pixels))
+
+
+def test_other_weights_or_preprocessing_never_get_old_rows(tmp_path):
+    pixels = images(CNN, 3)
     darker = initial_network(replace(CNN, mean=(50.0,) * 3), 0)
-    for network in (initial_network(CNN, 0), initial_network(CNN, 1), darker, in_bf16):
+    for network in (initial_network(CNN, 0), initial_network(CNN, 1), darker):
         fresh = cached(network, tmp_path / str(id(network)))
         assert torch.equal(cached(network, tmp_path).features_of(pixels), fresh.features_of(pixels))
-    assert len(list(tmp_path.glob("features/*"))) == 4
+    assert len(list(tmp_path.glob("features/*"))) == 3
 
 
 def _killed_while_writing(path, written):
