@@ -25,6 +25,12 @@ def main(argv: list[str]) -> None:
 
         pinned = pin_sites(args.folder, " ".join(args.fingerprint))
         print(f"From its next request on, the site works only with the sites of {pinned}.")
+    elif args.action == "statement":
+        from fedquad_flwr.deployment.statement import statement
+        from fedquad_flwr.services.enrolment import INVITATION, read_invitation
+
+        known = (path := args.folder / INVITATION).exists()
+        print(statement(args.folder, read_invitation(path).address if known else None))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,4 +53,5 @@ def _parser() -> argparse.ArgumentParser:
     action("start", "connect to the server and take part in its runs, in the foreground")
     pin = action("pin", "agree to a list of sites and keys")
     pin.add_argument("fingerprint", metavar="FINGERPRINT", nargs="+", help="as the others read it")
+    action("statement", "print a page for a privacy officer: what has left, and how")
     return parser

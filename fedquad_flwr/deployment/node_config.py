@@ -57,8 +57,8 @@ def _is_text(value: object) -> bool:
 
 
 TEXT = Rule("text in quotes", _is_text)
-COUNT = Rule("a whole number above 0", lambda value: type(value) is int and value > 0)
-COUNT_OR_ZERO = Rule("a whole number, 0 or more", lambda value: type(value) is int and value >= 0)
+COUNT = Rule("a whole number above 0, without quotes", lambda n: type(n) is int and n > 0)
+COUNT_OR_ZERO = Rule("a whole number from 0, without quotes", lambda n: type(n) is int and n >= 0)
 SWITCH = Rule("true or false, without quotes", lambda value: type(value) is bool)
 NAMES = Rule(
     'a list of names, as ["one", "another"]',

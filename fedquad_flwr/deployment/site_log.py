@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedquad_flwr.deployment.node_config import for_the_server
+from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, for_the_server
+from fedquad_flwr.deployment.site_file import read_site_file
 
 if TYPE_CHECKING:  # these load PyTorch, which a request that is refused unread doesn't need
     from fedquad_flwr.queries.messages import Reply, Task
@@ -23,6 +25,8 @@ log = logging.getLogger(__name__)
 LOG_FILE = "requests.jsonl"
 CANNOT_LOG = "it cannot write its log of requests, so it sends nothing"
 SMALL_TENSOR = 16  # an unmasked tensor of up to this many values, such as a count, is written out
+# Keys, signatures and digests. They are long, so only their size is written.
+CRYPTOGRAPHIC = ("offer", "receipt", "content", "signature", "shares")
 # What the server writes is cut to these numbers of characters, or it could fill the disk.
 LONGEST_TEXT, LONGEST_SETTINGS = 2_000, 20_000
 
@@ -70,6 +74,16 @@ def log_unread(home: Path, reason: str) -> None:
     _append(home, "reply", about | {"fields": [], "refused": _cut(reason, LONGEST_TEXT)})
 
 
+def settings_for_request(home: Path) -> SiteSettings:
+    """A request that a mistake in the site's file turns away is logged like any other."""
+    try:
+        return read_site_file(home)
+    except Refusal as refusal:
+        log.error("A request is refused: %s", refusal)
+        log_unread(home, str(refusal))
+        raise
+
+
 def read_log(home: Path) -> Iterator[Line | None]:
     """The lines one by one, with None for a line that a crash or a full disk has left torn."""
     if not (home / LOG_FILE).exists():
@@ -84,18 +98,26 @@ def read_log(home: Path) -> Iterator[Line | None]:
 
 
 def _sent(task: "Task", reply: "Reply") -> Line:
-    fields = [
-        {"name": name, "masked": False, "bytes": len(_json(value)), "value": value}
-        for name, value in reply.details.items()
-    ]
+    fields, line = list[Line](), Line()
+    for name, value in reply.details.items():
+        field = {"name": name, "masked": False, "bytes": len(_json(value))}
+        fields.append(field if name in CRYPTOGRAPHIC else field | {"value": value})
     for name, tensor in reply.tensors.items():
-        field = {"name": name, "masked": False, "bytes": tensor.nbytes, "shape": [*tensor.shape]}
-        fields.append(
-            field | ({"value": tensor.tolist()} if tensor.numel() <= SMALL_TENSOR else {})
-        )
-    return {"fields": fields} | (
-        {"refused": _cut(reply.error, LONGEST_TEXT)} if reply.error else {}
-    )
+        if name == "masked":  # the site has checked these terms, and masked just what they list
+            terms = json.loads(task.details["sum"])
+            line["sites"] = sorted(terms["offers"])
+            for inner, shape in terms["fields"].items():
+                size = tensor.itemsize * prod(shape)
+                fields.append({"name": inner, "masked": True, "bytes": size, "shape": shape})
+        else:
+            field = {"name": name, "masked": False, "bytes": tensor.nbytes, "shape": tensor.shape}
+            is_small = tensor.numel() <= SMALL_TENSOR
+            fields.append(field | {"value": tensor.tolist()} if is_small else field)
+    if reply.error:
+        line["refused"] = _cut(reply.error, LONGEST_TEXT)
+    elif "shares" in reply.details:
+        line["opened_for"] = sorted(json.loads(task.details["receipts"]))
+    return {"fields": fields} | line
 
 
 def _append(home: Path, event: str, line: Line) -> None:

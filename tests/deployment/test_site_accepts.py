@@ -141,6 +141,36 @@ def test_the_server_sees_the_line_to_add_and_then_it_runs(near, root, mark, monk
     assert mark.exists() and (homes["east"] / "outputs/second/model.safetensors").exists()
 
 
+def test_its_file_outranks_a_stored_run(near, root, mark, monkeypatch, caplog):
+    """The run began while every site allowed its plug-in, and a sum of two."""
+    homes = connect_filed(near, root, monkeypatch, plugins=["marking.Part"])
+    near.run("clients=3 rounds=1 local.epochs=1 +method.terms.other.type=marking.Part")
+    set_key(homes["east"], "plugins", [])
+    near.traffic.clear()
+    near.resume("rounds=2")
+    assert [len(line["clients"]) for line in near.lines()] == [3, 2]
+    from_east = [reply for node, _, reply in near.traffic if node.name == "east"]
+    assert from_east and all("does not accept" in reply.error for reply in from_east)
+
+    set_key(homes["north"], "fewest-sites", 3)
+    with pytest.raises(FedQuadError, match="round 3: 1 of 3 clients delivered"):
+        near.resume("rounds=3")
+    assert "'north' is left out: it takes part only in sums of 3 sites or more" in caplog.text
+
+
+def test_single_updates_need_every_sites_file(near, root, monkeypatch):
+    homes = connect_filed(near, root, monkeypatch, single_updates=True)
+    set_key(homes["north"], "single-updates", False)
+    with pytest.raises(FedQuadError, match=r"aggregator=median .*'north'.*single-updates = true"):
+        near.run("clients=3 aggregator=median")
+    assert "train" not in {task.kind for _, task, _ in near.traffic}
+
+
+def test_a_server_that_asks_for_no_sum_gets_no_update(home, usual):
+    reply = ask(home, changed(usual, "round", 1, "train"))
+    assert "single-updates = true" in reply.error and not reply.tensors
+
+
 def write_manifest(folder):
     """The folders are named for people, and only the table has the classes."""
     write_site(folder, {"cat": 10, "dog": 10})

@@ -6,7 +6,8 @@ import random
 import pytest
 from filed_sites import ask, make_site, task_of
 
-from fedquad_flwr.deployment.site_log import SiteLog, log_unread, read_log
+from fedquad_flwr.deployment.node_config import Refusal
+from fedquad_flwr.deployment.site_log import SiteLog, log_unread, read_log, settings_for_request
 from fedquad_flwr.queries.messages import Reply
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -40,6 +41,14 @@ def test_a_greeting_is_logged_as_it_was_sent(home, hello):
 def test_a_refusal_is_logged(home, kind):
     reply = ask(home, task_of("eval.validation=0.9" * (kind == "hello"), kind))
     assert reply.error and lines(home)[-1]["refused"] == reply.error
+
+
+def test_a_request_that_meets_a_broken_file_is_logged(home, caplog):
+    with (home / "site.toml").open("a") as file:
+        file.write("fewest_sites = 3")
+    with pytest.raises(Refusal) as raised:
+        settings_for_request(home)
+    assert lines(home)[-1]["refused"] == str(raised.value) and "'fewest_sites'" in caplog.text
 
 
 def test_nothing_is_computed_or_sent_without_a_log(home, hello, monkeypatch):

@@ -1,0 +1,277 @@
+"""A page for a site's privacy officer, from its log, its file, its pins and the declared queries.
+
+Text that a server or a user wrote is quoted and indented, so it cannot pass for the page's own.
+"""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from fedquad_flwr import __version__
+from fedquad_flwr.data.dataset import some
+from fedquad_flwr.data.splits.calibration_images import SITE_MIN_CLASS_COUNT
+from fedquad_flwr.deployment.acceptance import RECOMMENDED_BACKBONES
+from fedquad_flwr.deployment.history import History, Sent, Span
+from fedquad_flwr.deployment.node_config import SITE_FILE, SiteSettings
+from fedquad_flwr.deployment.plain_words import PROTOCOL, WORDS, field_in_words
+from fedquad_flwr.deployment.site_file import read_site_file
+from fedquad_flwr.deployment.site_log import LOG_FILE
+from fedquad_flwr.privacy.keys import fingerprint
+from fedquad_flwr.privacy.pins import Roster, majority, pinned
+from fedquad_flwr.queries.catalogue import QUERIES
+from fedquad_flwr.queries.declaration import Combine, Field
+from fedquad_flwr.queries.masking import CONFIRMING, MASKED_FIELDS, PROTOCOL_FIELDS, REVEALING
+from fedquad_flwr.terminal import printable
+
+WIDTH = 88
+MOST_ROWS = 20  # of a list that grows with the log
+MOST_CLASSES = 100
+
+_PROTOCOL_FIELDS = {
+    each.name for each in (*MASKED_FIELDS, *PROTOCOL_FIELDS, *CONFIRMING.fields, *REVEALING.fields)
+}
+
+NOT_PROTECTED = (
+    "The model itself. It is learnt from the images, and the server and every site get it. It can "
+    "show whether an image was used, and something of what the images look like.",
+    "Differences between runs. No limit (an epsilon, as in differential privacy) is set on what "
+    "all the sums together reveal. A server can subtract two runs that differ by one site or one "
+    "image, and so get that site's or that image's part.",
+    "A server that crafts what it sends. It cannot run code here, but it chooses the model and the "
+    "settings. With some, a sum shows single images, and counts of right answers say "
+    "something about one image.",
+    "A sum of two sites. Each can subtract its own part, and so derive the other's.",
+    "A class that one site has alone. What a sum holds about it, such as its count or its mean, "
+    "is that site's.",
+    "Collusion. A site that works with the server is not defended against.",
+    'Class names and counts. The server gets all that is listed under "unmasked", for this site '
+    "alone. Every site gets the names of all sites' classes.",
+    "One image among a few. The thresholds put it in a group, which makes it harder to pick out "
+    "but not impossible. They count images, and five images may be of one patient.",
+    "Disks. The decoded images in the site's cache, its models, its keys and this log are not "
+    "encrypted. Whoever can use the site's account can read them, and can alter the log.",
+)
+
+
+def statement(folder: Path, server: str | None = None) -> str:
+    """Plain text. `server` is the address that the site connects to."""
+    settings = read_site_file(folder)
+    history, roster = History(settings.home), pinned(settings.home)
+    sections = {
+        f"PRIVACY STATEMENT OF THE SITE {settings.name or settings.home.name!r}": _basis(history),
+        "WHO TAKES PART": _who(settings, server, roster, history),
+        "WHAT THE SITE ALLOWS TODAY": _rules(settings, roster),
+        "HOW ITS REPLIES WERE PROTECTED": _protection(history),
+        "WHAT IS NOT PROTECTED": _not_protected(settings, roster, history),
+        "WHAT WAS REFUSED OR FAILED": _refusals(history),
+        "WHAT HAS LEFT THIS SITE": _what_left(history),
+    }
+    pages = ("\n".join([title, "", *lines]) for title, lines in sections.items())
+    return printable("\n\n".join(pages))
+
+
+def _basis(history: History) -> Iterator[str]:
+    yield _text(
+        f"Written on {datetime.now(UTC):%Y-%m-%d} by FedQuad {__version__}, from the site's own "
+        f"settings ({SITE_FILE}) and its log ({LOG_FILE}). A reply is in the log before it leaves. "
+        "Times are in UTC."
+    )
+    if history.torn_lines:
+        yield _text(
+            f"{_count(history.torn_lines, 'line')} of the log cannot be read. A crash or a full "
+            "disk leaves such a line, and its reply is then not sent."
+        )
+
+
+def _who(
+    settings: SiteSettings, server: str | None, roster: Roster, history: History
+) -> Iterator[str]:
+    yield _item(f"This site's images are at {str(settings.data_path)!r}.")
+    if server:
+        yield _item(f"It talks only to the server at {server!r}, over an encrypted connection.")
+    if roster:
+        yield _item(
+            f"It adds up its results only with these sites: {_names(sorted(roster))}. Their keys "
+            f"have the fingerprint {fingerprint(roster)}. The masks protect nothing unless the "
+            "other sites' operators have confirmed that they see the same fingerprint."
+        )
+    else:
+        yield _item("It has not yet been shown any other site.")
+    if requests := history.requests.count:
+        runs = f" in {_count(len(history.runs), 'run')}" if history.runs else ""
+        yield _item(f"It has had {_count(requests, 'request')}{runs}, {_when(history.requests)}.")
+    yield from _latest({f"Run {run!r}": span for run, span in history.runs.items()}, "request", 1)
+
+
+def _what_left(history: History) -> Iterator[str]:
+    yield _text(
+        "A site sends only replies to the kinds of request below. None has an image, a file's name "
+        'or a path. The server can read a "masked" value only in a sum over several sites.'
+        if history.sent
+        else "Nothing."
+    )
+    if history.classes:
+        yield ""
+        yield _text(f"The class names that it has sent: {some([*history.classes], MOST_CLASSES)}.")
+    for kind, sent in history.sent.items():
+        occasion = WORDS[kind].occasion if kind in WORDS else repr(kind)
+        yield ""
+        yield _text(f"{occasion}: {_count(sent.replies, 'reply')}, {decimal(sent.bytes.total())}")
+        for masked, heading in ((True, "masked"), (False, "unmasked")):
+            if rows := list(_field_rows(kind, sent, masked)):
+                yield from (f"    {heading}", *rows)
+    if unasked := [kind for kind in QUERIES if kind not in history.sent and _own_fields(kind)]:
+        yield ""
+        yield _text("The server may also ask for the following, of which nothing has left yet.")
+        for kind in unasked:
+            yield from ("", _text(WORDS[kind].occasion))
+            for masked, heading in ((True, "masked"), (False, "unmasked")):
+                fields = (f for f in _own_fields(kind) if (f.combine is not Combine.EACH) == masked)
+                if names := dict.fromkeys(each.name for each in fields):
+                    yield f"    {heading}"
+                    yield from (_item(str(field_in_words(kind, name)), 2) for name in names)
+
+
+def _own_fields(kind: str) -> list[Field]:
+    """Those that a site may send for the query's own purpose, and not for the masks."""
+    fields = QUERIES[kind].fields
+    return [f for f in fields if f.only != "simulation" and f.name not in _PROTOCOL_FIELDS]
+
+
+def _field_rows(kind: str, sent: Sent, masked: bool) -> Iterator[str]:
+    keys = [key for key in sent.times if key[1] == masked]
+    protocol = [key for key in keys if key[0] in _PROTOCOL_FIELDS]
+    for key in (key for key in keys if key not in protocol):
+        name = key[0].removeprefix("update/")
+        label = name if re.fullmatch(r"[\w/]+", name) else repr(name)
+        if sent.times[key] < sent.replies:
+            label += f", in {sent.times[key]:,} of them"
+        if sent.bytes[key] >= 1000:
+            label += f", {decimal(sent.bytes[key])}"
+        yield _item(f"{_about(kind, key[0])} ({label})", 2)
+    if protocol:
+        yield _item(f"{PROTOCOL} ({decimal(sum(sent.bytes[key] for key in protocol))})", 2)
+
+
+def _about(kind: str, key: str) -> str:
+    """A log can be older than the FedQuad that reads it."""
+    fields = QUERIES[kind].fields if kind in QUERIES else ()
+    words = (field_in_words(kind, each.name) for each in fields if each.matches(key))
+    return next(filter(None, words), "not declared in this version of FedQuad")
+
+
+def _protection(history: History) -> Iterator[str]:
+    yield _item(
+        f"{_count(history.masked_replies, 'reply')} held masked values. Masks are random numbers "
+        "that the sites agree on. They hide one site's values, and cancel in a sum."
+    )
+    sums = _count(history.opened.total(), "sum")
+    yield _item(f"The site helped the server to open {sums}{':' if history.opened else '.'}")
+    smallest_first = sorted(history.opened.items(), key=lambda each: len(each[0]))
+    for sites, count in smallest_first[:MOST_ROWS]:
+        yield _item(f"{count:,} over {len(sites)} sites: {_names(sites)}", 1)
+    if rest := smallest_first[MOST_ROWS:]:
+        yield _item(f"{sum(count for _, count in rest):,} over as many sites or more", 1)
+    if single := _single_updates(history):
+        yield _item(f"Its own update left WITHOUT masks {_count(single, 'time')}.")
+    else:
+        yield _item("In this log, its own update has never left without masks.")
+
+
+def _single_updates(history: History) -> int:
+    """The replies in which something that is meant for a sum left in the clear."""
+    return sum(
+        max((n for (key, masked), n in sent.times.items() if _is_clear(key, masked)), default=0)
+        for sent in history.sent.values()
+    )
+
+
+def _is_clear(key: str, masked: bool) -> bool:
+    return key.startswith("update/") and not masked
+
+
+def _rules(settings: SiteSettings, roster: Roster) -> Iterator[str]:
+    least = max(SITE_MIN_CLASS_COUNT, settings.min_class_count)
+    cover = least if settings.cover is None else settings.cover
+    plugins = f", and the plug-ins {_names(settings.plugins)}" if settings.plugins else ""
+    yield _item(f"It runs only the FedQuad that is installed here{plugins}. It takes no code.")
+    backbones = _names([*RECOMMENDED_BACKBONES, *settings.backbones])
+    yield _item(f"Besides FedQuad's own networks it accepts {backbones}.")
+    fewest = max(majority(roster), settings.fewest_sites)
+    yield _item(f"A sum must be over {fewest} sites or more, and over more than half of them.")
+    if settings.single_updates:
+        yield _item("The server may ask for this site's own update WITHOUT masks.")
+    yield _item(
+        f"A class with fewer than {least} images here is left out of statistics by class, unless "
+        "other sites' images of it hide them."
+    )
+    yield _item(
+        f"It trains on a class only if it has {cover} images of it, or if the sites together have "
+        f"so many that {cover} stay hidden from any one of them."
+        if cover
+        else "It trains on every class, even one of a single image that no other site has."
+    )
+
+
+def _refusals(history: History) -> Iterator[str]:
+    if history.refusals:
+        yield _text("In place of an answer, the server was told:")
+        yield from _latest({f'"{why}"': span for why, span in history.refusals.items()}, "time", 0)
+    if (unanswered := history.requests.count - history.replies) > 0:
+        yield _text(
+            f"{_count(unanswered, 'request')} got no reply: the site was stopped, or is at work."
+        )
+    elif not history.refusals:
+        yield _text("Nothing.")
+
+
+def _not_protected(settings: SiteSettings, roster: Roster, history: History) -> Iterator[str]:
+    """What follows from this site's own log and settings comes first."""
+    if settings.single_updates or _single_updates(history):
+        yield _item(
+            "This site's own update, when it leaves without masks. It can show which classes and "
+            "images the site has, and images can be partly rebuilt from it."
+        )
+    if settings.cover is not None and settings.cover < SITE_MIN_CLASS_COUNT:
+        yield _item("This site's rare classes. An update can point to the few images of one.")
+    if settings.plugins:
+        yield _item("Whatever the plug-ins do. They can read and send all that this account can.")
+    if len(roster) == 2 or any(len(sites) == 2 for sites in history.opened):
+        yield _item("This site's update from another site, in each sum that is over just the two.")
+    yield from map(_item, NOT_PROTECTED)
+
+
+def _latest(spans: dict[str, Span], unit: str, depth: int) -> Iterator[str]:
+    ordered = sorted(spans.items(), key=lambda each: each[1].last)
+    if earlier := ordered[:-MOST_ROWS]:
+        yield _item(f"{len(earlier):,} earlier ones, which are in the log", depth)
+    for label, span in ordered[-MOST_ROWS:]:
+        yield _item(f"{label}: {_count(span.count, unit)}, {_when(span)}", depth)
+
+
+def _when(span: Span) -> str:
+    first, last = (time[:16].replace("T", " ") for time in (span.first, span.last))
+    return f"at {first}" if first == last else f"from {first} to {last}"
+
+
+def _count(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {re.sub('y$', 'ie', noun)}s"
+
+
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _text(text: str, first: str = "  ", rest: str = "  ") -> str:
+    return textwrap.fill(
+        text, WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
+    )
+
+
+def _item(text: str, depth: int = 0) -> str:
+    indent = "  " * (depth + 1)
+    return _text(text, f"{indent}- ", f"{indent}  ")
