@@ -28,12 +28,24 @@ from site_images import SITES, simulate
 pytestmark = pytest.mark.skipif(bool(missing_programs()), reason=f"needs {missing_programs()}")
 
 
+# A plug-in that every machine has installed. It leaves a mark on each one that imports it.
+MARKING = """
+from pathlib import Path
+from fedquad_flwr.methods import CrossEntropy as Part
+
+(Path.home() / "mark").touch()
+"""
+
+
 @pytest.fixture(scope="module")
 def services(tmp_path_factory, root):
-    with Services(tmp_path_factory.mktemp("services")) as services:
-        services.through_a_relay()
-        services.open(root, SITES)
-        yield services
+    (installed := tmp_path_factory.mktemp("installed")).joinpath("marking.py").write_text(MARKING)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(installed), prepend=os.pathsep)
+        with Services(tmp_path_factory.mktemp("services")) as services:
+            services.through_a_relay()
+            services.open(root, SITES)
+            yield services
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +103,20 @@ def test_flwr_runs_a_changed_app_and_no_site_runs_its_code(services, tmp_path):
     assert "FedQuad finished" in said
     assert len(services.models("runs/second")) == 1
     assert not ran.exists()
+
+
+def test_a_setting_that_names_another_module_runs_only_where_it_is_listed(services):
+    for name in ("east", "north"):
+        with (services.sites[name].folder / "site/site.toml").open("a") as file:
+            file.write('plugins = ["marking.Part"]\n')
+    term = "+method.terms.other.type=marking.Part"
+    said = ends_well(services.train(f"output=runs/other clients=2 rounds=1 {term}"))
+    marked = [name for name, site in services.sites.items() if (site.folder / "mark").exists()]
+    assert marked == ["east", "north"]
+    refusal = "it does not accept method.terms.other.type='marking.Part'"
+    assert f"'west' cannot join: {refusal}" in said
+    page = services.sites["west"].do("statement", "fedquad site statement site")
+    assert refusal in " ".join(page.split())
 
 
 def inner_port(services):
