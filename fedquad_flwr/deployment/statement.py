@@ -52,8 +52,8 @@ NOT_PROTECTED = (
     "alone. Every site gets the names of all sites' classes.",
     "One image among a few. The thresholds put it in a group, which makes it harder to pick out "
     "but not impossible. They count images, and five images may be of one patient.",
-    "Disks. The decoded images in the site's cache, its models, its keys and this log are not "
-    "encrypted. Whoever can use the site's account can read them, and can alter the log.",
+    "Disks. The site's cache of decoded images and their features, its models, its keys and its "
+    "log are not encrypted. Whoever can use its account can read them, and can alter the log.",
 )
 
 

@@ -30,7 +30,7 @@ from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectSto
 from flwr.supercore.run import RunNotRunningException
 from flwr.supernode import fleet_http_connection, start_client_internal
 
-from fedquad_flwr.deployment.site_file import read_site_file
+from fedquad_flwr.deployment.site_log import settings_for_request
 from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.flower.executor import Executor, site_class
 from fedquad_flwr.flower.private_names import USED_AT_A_SITE, check_private_names
@@ -48,7 +48,7 @@ def run_supernode(folder: Path, superlink: str, root_certificates: Path, key: Pa
     """Serves until a signal comes, or until the SuperLink no longer knows this site."""
     check_private_names(USED_AT_A_SITE)
     private_key: Any = load_ssh_private_key(key.read_bytes(), None)
-    inbox = _Inbox(Executor(partial(read_site_file, folder)))
+    inbox = _Inbox(Executor(partial(settings_for_request, folder)))
     stores = SimpleNamespace(store=lambda: inbox.objects)
     with (
         patch.object(fleet_http_connection, "make_simple_http_retry_invoker", _Retries),

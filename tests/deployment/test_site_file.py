@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fedquad_flwr.deployment.node_config import SiteSettings, read_node_config
+from fedquad_flwr.deployment.node_config import KEYS, SiteSettings, read_node_config
 from fedquad_flwr.deployment.site_file import read_site_file, set_fingerprint, write_site_file
 from fedquad_flwr.errors import FedQuadError
 
@@ -31,6 +31,11 @@ def test_every_commented_example_works(file):
     settings = read_site_file(file.parent)
     assert (settings.plugins, settings.fewest_sites) == (("our_package.OurLoss",), 3)
     assert (settings.columns, settings.cover, settings.memory) == ({"label": "diagnosis"}, 5, 8)
+
+
+def test_the_docs_list_every_key(request):
+    page = (request.config.rootpath / "docs/site.md").read_text()
+    assert set(re.findall(r"(?m)^\| `([\w-]+)` ", page.split("\n## ")[1])) == set(KEYS)
 
 
 def test_any_name_and_path_stay_text(tmp_path):
