@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
         parser.error(f"{args.output} exists: delete it, or choose another name")
     if args.output and not args.output.parent.is_dir():
         parser.error(f"there is no folder {args.output.parent}")
-    from fedquad_flwr.client.device import keep_freed_memory
+    from fedquad_flwr.allocator import keep_freed_memory
     from fedquad_flwr.inference import load
     from fedquad_flwr.inference.inputs import pictures
     from fedquad_flwr.inference.stored_embeddings import save_embeddings

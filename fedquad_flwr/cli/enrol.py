@@ -13,7 +13,7 @@ def main(argv: list[str]) -> None:
         "-o", "--output", type=Path, required=True, metavar="NEW_RUN", help="a new folder"
     )
     args = parser.parse_args(argv)
-    from fedquad_flwr.client.device import keep_freed_memory
+    from fedquad_flwr.allocator import keep_freed_memory
     from fedquad_flwr.data.dataset import some
     from fedquad_flwr.inference import load
     from fedquad_flwr.inference.enrolled_run import check_unused

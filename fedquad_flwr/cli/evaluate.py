@@ -13,7 +13,7 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--positive", metavar="CLASS", help="the positive one of two classes")
     args = parser.parse_args(argv)
-    from fedquad_flwr.client.device import keep_freed_memory
+    from fedquad_flwr.allocator import keep_freed_memory
     from fedquad_flwr.inference import load
     from fedquad_flwr.inference.evaluate import evaluate
 

@@ -16,7 +16,7 @@ def main(argv: list[str]) -> None:
         help="add the columns unknown (true or false) and novelty",
     )  # fmt: skip
     args = parser.parse_args(argv)
-    from fedquad_flwr.client.device import keep_freed_memory
+    from fedquad_flwr.allocator import keep_freed_memory
     from fedquad_flwr.inference import Answer, load
 
     keep_freed_memory()

@@ -20,7 +20,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--page", type=Path, metavar="FILE.html", help="also write thumbnails")
     parser.add_argument("--exact", action="store_true", help="never use an approximate index")
     args = parser.parse_args(argv)
-    from fedquad_flwr.client.device import keep_freed_memory
+    from fedquad_flwr.allocator import keep_freed_memory
     from fedquad_flwr.inference import Match, load
     from fedquad_flwr.inference.inputs import pictures
     from fedquad_flwr.inference.search_page import check_page, write_page

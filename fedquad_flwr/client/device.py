@@ -1,8 +1,6 @@
 """Choosing the device and the precision, from the hardware's features."""
 
-import ctypes
 import logging
-import platform
 
 import torch
 
@@ -60,13 +58,3 @@ def choose_precision(wanted: str, device: str) -> str:
         features = torch.cpu.get_capabilities()
         native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
     return "bf16" if native else "fp32"
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse a step's buffers, where it would unmap them and fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 256 << 20)
-        mallopt(top_pad, 64 << 20)

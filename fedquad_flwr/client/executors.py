@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fedquad_flwr.client.device import keep_freed_memory
+from fedquad_flwr.allocator import keep_freed_memory
 from fedquad_flwr.client.recorder import Recorder
 from fedquad_flwr.evaluation.feature_cache import FeatureCache
 from fedquad_flwr.evaluation.threads import use_threads

@@ -171,8 +171,9 @@ class SecureSum:
             is_signed_by_it = receipt.is_from(self.group.roster[name])
             if not (is_whole and is_signed_by_it and receipt.fewest <= len(self.asked)):
                 raise BadReply("its masked reply is not what it has signed")
-            total = self._totals.setdefault(receipt.context, np.zeros(len(vector), np.int64))
-            total += vector
+            if receipt.context not in self._totals:
+                self._totals[receipt.context] = np.zeros(len(vector), np.int64)
+            self._totals[receipt.context] += vector
             exchange.bytes["up"] += vector.nbytes
             if self.keep:
                 self._vectors[name] = vector.tobytes().hex()

@@ -35,9 +35,25 @@ def encode_config(cfg: Config, timeout: float | None) -> ConfigRecord:
     return ConfigRecord(dict(_flattened(values | deadline)))
 
 
-def encode_task(task: Task, cfg: Config, sent: Collection[str] = ()) -> RecordDict:
+class Packer:
+    """Tasks in a row that have the very same tensors share one encoded copy of them."""
+
+    def __init__(self) -> None:
+        self._tensors, self._packed = Tensors(), _packed({})
+
+    def pack(self, tensors: Tensors) -> tuple[ArrayRecord, dict[str, Any]]:
+        last = self._tensors
+        if tensors.keys() != last.keys() or any(t is not last[k] for k, t in tensors.items()):
+            self._tensors, self._packed = tensors, _packed(tensors)
+        return self._packed
+
+
+def encode_task(
+    task: Task, cfg: Config, sent: Collection[str] = (), packer: Packer | None = None
+) -> RecordDict:
     """What a task adds to a message that has the config `cfg` and the arrays named in `sent`."""
-    arrays, layout = _packed({name: t for name, t in task.tensors.items() if name not in sent})
+    own = {name: t for name, t in task.tensors.items() if name not in sent}
+    arrays, layout = packer.pack(own) if packer else _packed(own)
     values = {
         "kind": task.kind,
         "round": task.round,

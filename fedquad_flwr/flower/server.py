@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedquad_flwr.allocator import keep_all_freed_memory
 from fedquad_flwr.config.compose import anchor_paths, compose, split_overrides
 from fedquad_flwr.config.schema import Config, Job
 from fedquad_flwr.errors import FedQuadError, describe
@@ -33,6 +34,8 @@ def build_server_app() -> ServerApp:
 
 def _main(grid: Grid, context: Context) -> None:
     log_through_flower()
+    if type(grid).__name__ == "HttpGrid":  # real sites, and a process that ends with the run
+        keep_all_freed_memory()
     try:
         check_private_names()
         engine = _engine(grid)

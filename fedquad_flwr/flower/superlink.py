@@ -34,6 +34,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from fedquad_flwr.allocator import keep_freed_memory
 from fedquad_flwr.flower.private_names import USED_BY_THE_SUPERLINK, check_private_names
 
 HOLD_SITE_SECONDS = 2.0
@@ -49,6 +50,7 @@ _REPLIES = "replies"  # what a ServerApp waits for. A site waits for its node id
 def run_superlink(argv: list[str], wrap: Callable[[ASGIApp], ASGIApp] = lambda app: app) -> None:
     """`argv` is that of `flower-superlink`, without a database. `wrap` may guard the web app."""
     check_private_names(USED_BY_THE_SUPERLINK)
+    keep_freed_memory()
     with patch.object(sys, "argv", ["flower-superlink", *argv]):
         config = _parse_superlink_lifespan_config()
     os.environ.setdefault("FLWR_SUPEREXEC_TASK_POLL_INTERVAL", "0.5")  # until a run is started

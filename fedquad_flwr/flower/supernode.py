@@ -30,6 +30,7 @@ from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectSto
 from flwr.supercore.run import RunNotRunningException
 from flwr.supernode import fleet_http_connection, start_client_internal
 
+from fedquad_flwr.allocator import keep_all_freed_memory
 from fedquad_flwr.deployment.site_log import settings_for_request
 from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.flower.executor import Executor, site_class
@@ -42,6 +43,7 @@ log = logging.getLogger("fedquad_flwr.flower.supernode")  # `__name__` is "__mai
 POLL_SECONDS = 1.0  # the least from one empty poll to the next. Our SuperLink holds each for longer
 RETRY_SECONDS = 1.0
 WATCH_SECONDS = 1.0  # between the questions, during a task, whether its run still goes on
+IDLE_SECONDS = 300.0  # without a task, after which an ended run's memory is given back
 
 
 def run_supernode(folder: Path, superlink: str, root_certificates: Path, key: Path) -> None:
@@ -75,6 +77,7 @@ class _Inbox:
         self._thread = ThreadPoolExecutor(1)
         self._thread.submit(site_class)  # PyTorch loads while the site connects
         self._seconds = 0.0
+        self._run: int | None = None  # of the latest message
 
     @contextmanager
     def connection(self, *arguments: Any) -> Iterator[tuple[Any, ...]]:
@@ -85,11 +88,22 @@ class _Inbox:
 
     def _next(self, receive: Callable[[], Any]) -> Any:
         self.objects.clear()  # of what a stopped run has left
+        idle_at = time.monotonic() + IDLE_SECONDS
         while True:
             again_at = time.monotonic() + POLL_SECONDS
             if received := receive():
                 return received
+            if time.monotonic() > idle_at and self._run_has_ended():
+                _start_afresh("its images and model leave the memory")
             time.sleep(max(0, again_at - time.monotonic()))
+
+    def _run_has_ended(self) -> bool:
+        try:
+            if self._run is not None:
+                self._ask_for_run(self._run)
+        except RunNotRunningException:
+            return True
+        return False
 
     def set_node_id(self, node_id: int) -> None:
         log.info("Connected to the server, with SuperNode ID %d", node_id)
@@ -103,18 +117,14 @@ class _Inbox:
 
     def store_message(self, message: Message) -> None:
         """Only its metadata. The content is in `objects`."""
-        self._message = message
+        self._message, self._run = message, message.metadata.run_id
 
     def get_messages_legacy(self, is_reply: bool) -> list[Message]:
         """The loop asks for the reply, so now is the time to make it."""
-        began, run = time.monotonic(), self._message.metadata.run_id
-        work = self._thread.submit(self._reply, self._message)
+        began, work = time.monotonic(), self._thread.submit(self._reply, self._message)
         while not wait([work], WATCH_SECONDS).done:
-            try:
-                self._ask_for_run(run)
-            except RunNotRunningException:
-                if not work.done():
-                    _start_afresh()
+            if self._run_has_ended() and not work.done():
+                _start_afresh("the work on it is dropped")
         self._seconds = time.monotonic() - began
         return [work.result()]
 
@@ -173,9 +183,9 @@ class _Retries:
             return response
 
 
-def _start_afresh() -> NoReturn:
-    """A thread can't be stopped, so the process begins again. The SuperLink keeps its place."""
-    log.info("The run has ended, so the work on it is dropped")
+def _start_afresh(outcome: str) -> NoReturn:
+    """Nothing less stops a thread, or frees a GPU. The SuperLink keeps the site's place."""
+    log.info("The run has ended, so %s", outcome)
     os.execv(sys.executable, sys.orig_argv)
 
 
@@ -193,6 +203,7 @@ def main() -> NoReturn:
     parser.add_argument("--key", required=True, type=Path)
     arguments, flower, code = parser.parse_args(), logging.getLogger("flwr"), 1
     keep_to_quota()
+    keep_all_freed_memory()
     flower.setLevel(logging.WARNING)  # it has six lines for each message, with the server's text
     flower.handlers = [logging.StreamHandler()]  # its own writes colour codes into a journal
     log_to(*flower.handlers)

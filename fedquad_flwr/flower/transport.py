@@ -15,6 +15,7 @@ from flwr.serverapp import Grid
 
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.flower.records import (
+    Packer,
     decode_arrays,
     decode_reply,
     encode_arrays,
@@ -134,9 +135,10 @@ class Transport:
         self, tasks: Iterable[Task], timeout: float | None
     ) -> Iterator[tuple[Task, Reply]]:
         """The caller may start another exchange on a reply, so each has its own open tasks."""
+        packer = Packer()
 
         def message(task: Task) -> Message:
-            content = encode_task(task, task.cfg)
+            content = encode_task(task, task.cfg, packer=packer)
             content["config"] = encode_config(task.cfg, timeout)
             return self.address(task, content)
 
@@ -155,7 +157,7 @@ class Transport:
                 yield task, self._unanswered(message, "it was restarted or cut off during the task")
                 continue
             del self._silences[message.metadata.dst_node_id]
-            yield task, _failure(reply) if reply.has_error() else decode_reply(reply.content)
+            yield task, _failure(reply) if reply.has_error() else _emptied(reply)
         while self._open:
             message, task = self._open.pop()
             yield task, self._unanswered(message, "no answer in time")
@@ -190,6 +192,12 @@ class _RunClients:
         for task, reply in self.transport.match(replies):
             self.round.fold(task, reply)
         return encode_arrays(self.round.finish()), None  # the run writes its own line of metrics
+
+
+def _emptied(message: Message) -> Reply:
+    """The loops that hand a message on would hold its arrays while the next one arrives."""
+    content, message.content = message.content, RecordDict()
+    return decode_reply(content)
 
 
 def _failure(reply: Message) -> Reply:

@@ -75,7 +75,8 @@ class WeightedSum:
         means = {}
         for name, total in self._totals.items():
             factor = self.planned / int(self._senders[name][0]) / SCALE
-            means[name] = torch.from_numpy(np.asarray(total * factor, self.dtype))
+            mean = np.multiply(total, factor, out=np.empty(total.shape, self.dtype))  # in float64
+            means[name] = torch.from_numpy(mean)
         return means
 
     def _factor(self, images: int) -> np.floating:
