@@ -2,9 +2,11 @@
 
 import json
 import ssl
+import threading
 import weakref
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -30,7 +32,10 @@ def cfg():
 
 
 @pytest.fixture
-def executor(near, root, tmp_path):
+def executor(root, tmp_path, monkeypatch):
+    for name in ("_task_id", "_run_id", "_node_id"):
+        monkeypatch.setattr(TaskIdentity, name, 1)
+    monkeypatch.setattr("fedquad_flwr.flower.executor.gc.freeze", lambda: None)
     write_site_file(tmp_path / "site", "east", root / "east")
     return Executor(partial(read_site_file, tmp_path / "site"))
 
@@ -94,6 +99,41 @@ def test_a_server_that_varies_its_settings_cannot_fill_the_memory(executor, cfg)
         message = greeting(replace(cfg, data=replace(cfg.data, size=size)))
         assert decode_reply(executor.answer(message).content).details["size"] == size
         assert len(executor._site.host._loaded) <= MOST_WAYS
+
+
+class StartedAfresh(Exception):
+    pass
+
+
+@pytest.fixture
+def inbox(executor, monkeypatch):
+    """Its run goes on for two questions, and has ended at the third."""
+    for name in ("POLL_SECONDS", "WATCH_SECONDS", "IDLE_SECONDS"):
+        monkeypatch.setattr(supernode, name, 0)
+    monkeypatch.setattr(supernode.os, "execv", Mock(side_effect=StartedAfresh))
+    inbox = supernode._Inbox(executor)
+    inbox._ask_for_run = Mock(side_effect=[None, None, RunNotRunningException])
+    return inbox
+
+
+def test_work_on_a_stopped_run_is_dropped(inbox, cfg):
+    endless = threading.Event()
+    inbox._reply = lambda message: endless.wait()
+    inbox.store_message(greeting(cfg))
+    try:
+        with pytest.raises(StartedAfresh):
+            inbox.get_messages_legacy(is_reply=True)
+    finally:
+        endless.set()
+    assert inbox._ask_for_run.call_count == 3
+
+
+def test_an_idle_site_starts_afresh_only_once_its_run_has_ended(inbox, cfg):
+    assert inbox._next(Mock(side_effect=[None] * 5 + ["first"])) == "first"
+    inbox.store_message(greeting(cfg))
+    assert inbox._next(Mock(side_effect=[None, None, "second"])) == "second"
+    with pytest.raises(StartedAfresh):
+        inbox._next(lambda: None)
 
 
 def status(code):

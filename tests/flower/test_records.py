@@ -80,3 +80,13 @@ def test_a_task_has_the_common_settings_and_arrays_and_its_own():
 def test_a_damaged_reply_is_an_error_reply(damage):
     content = records.encode_reply(Reply({}, {"update": torch.zeros(2)}))
     assert records.decode_reply(RecordDict({**content, **damage})).error == "its reply is malformed"
+
+
+def test_tasks_with_the_same_tensors_share_their_arrays_and_others_do_not():
+    cfg, packer, model = compose([]), records.Packer(), torch.rand(5)
+    given = [{"w": model}, {"w": model}, {"w": model + 1}, {"v": model}, {"v": model, "w": model}]
+    contents = [records.encode_task(Task("score", cfg, tensors=t), cfg, (), packer) for t in given]
+    assert contents[0]["task-arrays"] is contents[1]["task-arrays"]
+    for content, tensors in zip(contents, given, strict=True):
+        content["config"] = records.encode_config(cfg, None)
+        torch.testing.assert_close(records.decode_task(sent(content)).tensors, tensors)
