@@ -1,6 +1,7 @@
 """A real site's images and state, which only its own operator can name."""
 
 import logging
+import math
 import socket
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -16,11 +17,11 @@ from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.readers.manifests.columns import NeedsManifest
 from fedquad_flwr.data.readers.sources import find_source
 from fedquad_flwr.data.splits.holdout import hold_out
-from fedquad_flwr.deployment.acceptance import foreign_columns
+from fedquad_flwr.deployment.acceptance import foreign_columns, out_of_room, room_on_disk
 from fedquad_flwr.deployment.masking import Masking
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest, for_the_server
 from fedquad_flwr.deployment.storage import SiteStorage
-from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.errors import FedQuadError, NoRoom
 from fedquad_flwr.privacy.cover import cover_cap
 from fedquad_flwr.privacy.pins import Refused
 from fedquad_flwr.privacy.threshold import Threshold
@@ -120,6 +121,8 @@ class SiteHost:
                     self._check_old_rules(cfg, dataset)
             except Refusal:
                 raise
+            except NoRoom as error:
+                raise out_of_room(self.settings) from error
             except (FedQuadError, OSError) as error:
                 log.error("%s", error)
                 raise Refusal("its data cannot be read; the site's log says why") from error
@@ -131,7 +134,8 @@ class SiteHost:
         """The run's columns are for the sites that have a manifest, and this one may not."""
         own = replace(cfg, columns=ColumnsConfig(**self.settings.columns))
         if cfg == own or not _has_manifest(cfg):
-            return load_dataset(own)
+            room = math.inf if self.settings.trusts_server else room_on_disk(self.settings)
+            return load_dataset(own, room)
         if not self.settings.trusts_server:
             raise foreign_columns(cfg.columns, self.settings)
         return load_dataset(cfg)

@@ -214,6 +214,22 @@ def test_the_server_cannot_exhaust_its_memory(home, usual, kind, monkeypatch):
     assert re.search("needs about .* GB.*memory.* in its site.toml", ask(home, task).error)
 
 
+def test_the_server_cannot_fill_its_disk(home, tmp_path, monkeypatch):
+    """Its 25 images take 0.3 MB at a size of 64, and 1.2 MB at 128."""
+    monkeypatch.setenv("FEDQUAD_CACHE", str(cache := tmp_path / "cache"))
+    monkeypatch.setattr("fedquad_flwr.deployment.acceptance.GB", 10**6)
+    set_key(home, "disk", 1)
+    assert not ask(home, task_of("data.size=64")).error
+    assert "raise `disk` in its site.toml" in ask(home, task_of("data.size=128")).error
+    assert sum(file.stat().st_size for file in cache.rglob("*") if file.is_file()) < 400_000
+
+    (home / "outputs").mkdir(exist_ok=True)
+    (home / "outputs/model.safetensors").write_bytes(bytes(800_000))
+    assert "more than 1 GB" in ask(home, task_of("data.size=64")).error
+    set_key(home, "disk", 3)
+    assert not ask(home, task_of("data.size=128")).error
+
+
 def texts(section, prefix=""):
     for each in fields(section):
         if is_dataclass(each.type):
