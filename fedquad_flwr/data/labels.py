@@ -21,21 +21,21 @@ def with_any(labels: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     return chosen[labels] if labels.ndim == 1 else (labels[:, chosen] == PRESENT).any(1)
 
 
-def without_small_classes(labels: np.ndarray, least: np.ndarray | int) -> np.ndarray:
+def without_small_classes(labels: np.ndarray, least: np.ndarray | int, rest: int) -> np.ndarray:
     """The mask of the images to keep, so that each class has none of them or at least `least`.
 
     `least` is one number, or one for each class. With several labels, those who lack a label or
-    don't know it count as classes too, since their sum follows from the others. Leaving an image
-    out can make another of its classes small.
+    don't know it count as classes too, since their sum follows from the others, and must be at
+    least `rest`. Leaving an image out can make another of its classes small.
     """
     if labels.ndim == 1:
         return (np.bincount(labels, minlength=np.size(least)) >= least)[labels]
     kept = np.ones(len(labels), bool)
     while True:
         before = kept.sum()
-        for value in (PRESENT, ABSENT, UNKNOWN):
+        for value, fewest in ((PRESENT, least), (ABSENT, rest), (UNKNOWN, rest)):
             members = labels == value
-            kept &= ~members[:, members[kept].sum(0) < least].any(1)
+            kept &= ~members[:, members[kept].sum(0) < fewest].any(1)
         if kept.sum() == before:
             return kept
 

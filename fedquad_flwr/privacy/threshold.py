@@ -24,7 +24,9 @@ class Threshold(NamedTuple):
 
     def shares(self, labels: Tensor, classes: int) -> Tensor:
         """A column with each image's weight in its client's means: 0 if its class is small."""
-        kept = without_small_classes(labels.cpu().numpy(), self._needed(self.least, classes))
+        # Cover counts the images that have a label, so it hides none of those that lack it.
+        needed = self._needed(self.least, classes)
+        kept = without_small_classes(labels.cpu().numpy(), needed, rest=self.least)
         return torch.from_numpy(kept).to(labels.device)[:, None] / len(labels)
 
     def trainable(self, labels: np.ndarray, classes: int) -> np.ndarray:

@@ -108,10 +108,10 @@ def test_no_side_of_a_label_is_left_with_a_few_images(seed):
     rng = np.random.default_rng(seed)
     chances = rng.dirichlet([0.3, 3, 1], 4)
     labels = np.stack([rng.choice([-1, 0, 1], 80, p=each) for each in chances], 1)
-    kept = labels[without_small_classes(labels, 5)]
+    kept = labels[without_small_classes(labels, 5, 5)]
     counts = np.array([(kept == value).sum(0) for value in (-1, 0, 1)])
     assert not ((counts > 0) & (counts < 5)).any()
-    assert without_small_classes(labels.repeat(5, 0), 5).all()
+    assert without_small_classes(labels.repeat(5, 0), 5, 5).all()
 
 
 def test_an_image_is_split_by_its_rarest_label():
