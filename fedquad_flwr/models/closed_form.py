@@ -1,6 +1,7 @@
 """Layers that are solved from summed statistics, not trained."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +11,20 @@ from fedquad_flwr.tensors import Tensors
 
 NOISE_FLOOR = 0.01  # added to the variances of normalised patches before whitening
 FILTER_SCALE = 0.3  # BatchNorm cancels it, but the smaller the filters, the faster they train
-SHRINKAGE = 0.015  # times features over images: what is added to each variance, relative to it
-HEAD_SHRINKAGE = 1.0  # the same for an embedding, whose faint directions are mostly noise
 MOST_HEAD_WEIGHTS = 2**22  # past 2,048 classes, the embedding keeps only its widest directions
 LEAST_UNEXPLAINED = 0.01  # of a label's variance; with unknown labels, it may come out below 0
 NEVER = -1e4  # the logit of a class that nobody reported
+
+
+class Shrinkage(NamedTuple):
+    """What is added to each variance of a covariance."""
+
+    strength: float  # times features over images
+    even: bool  # relative to the mean variance, and not to each one's own
+
+
+SHRINKAGE = Shrinkage(0.015, even=False)  # a backbone's features each have a scale of their own
+HEAD_SHRINKAGE = Shrinkage(1.0, even=True)  # an embedding's axes mean nothing, only its distances
 
 
 def whitening_filters(covariance: Tensor, count: int, rng: np.random.Generator) -> Tensor:
@@ -26,7 +36,7 @@ def whitening_filters(covariance: Tensor, count: int, rng: np.random.Generator) 
 
 
 def discriminant(
-    sums: Tensor, shares: Tensor, products: Tensor, images: int, shrinkage: float = SHRINKAGE
+    sums: Tensor, shares: Tensor, products: Tensor, images: int, shrinkage: Shrinkage = SHRINKAGE
 ) -> Tensors:
     """Linear discriminant analysis as an embedding layer and a head.
 
@@ -51,7 +61,7 @@ def discriminant(
 
 
 def label_discriminants(
-    sums: Tensor, shares: Tensor, products: Tensor, images: int, shrinkage: float = SHRINKAGE
+    sums: Tensor, shares: Tensor, products: Tensor, images: int, shrinkage: Shrinkage = SHRINKAGE
 ) -> Tensors:
     """`discriminant` for several labels: each one's images against those that lack it.
 
@@ -94,11 +104,12 @@ def solved_head(
     }
 
 
-def _add_ridge(covariance: Tensor, mean: Tensor, images: float, shrinkage: float) -> None:
+def _add_ridge(covariance: Tensor, mean: Tensor, images: float, shrinkage: Shrinkage) -> None:
     """The fewer the images, the more is added to each variance."""
     variances = covariance.diagonal().clamp_min(0)
-    ridge = variances + 0.01 * variances.mean() + 1e-4 * mean.square().mean() + 1e-12
-    covariance.diagonal().add_(ridge * max(shrinkage * len(covariance) / images, 1e-3))
+    own = variances.mean() if shrinkage.even else variances
+    ridge = own + 0.01 * variances.mean() + 1e-4 * mean.square().mean() + 1e-12
+    covariance.diagonal().add_(ridge * max(shrinkage.strength * len(covariance) / images, 1e-3))
 
 
 def _directions(within: Tensor, offsets: Tensor) -> Tensor:
