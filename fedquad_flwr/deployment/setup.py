@@ -11,7 +11,7 @@ from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.aggregation import check_no_way_around
 from fedquad_flwr.federation.earlier import EarlierModel
 from fedquad_flwr.federation.model import initial_replica, model_spec
-from fedquad_flwr.models.backbones import require_weights
+from fedquad_flwr.models.backbones import find_weights, require_weights
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.queries.messages import Link
@@ -38,6 +38,7 @@ def set_up_deployment(
         require_weights(spec.backbone, spec.weights, cfg.model.weights)
         registry.reassemble(spec, record)
     else:
+        registry.weights = find_weights(cfg.model.backbone, cfg.model.weights)
         spec = registry.spec = model_spec(cfg, *registry.assemble())
         if earlier:
             spec = registry.spec = earlier.continued(spec)

@@ -11,7 +11,9 @@ SMALL = "method=fedquad_pretrained model.backbone=timm/test_vit data.size=16 rou
 SMALL += "eval.untrained=false runtime.precision=fp32 "
 
 
-@pytest.mark.parametrize("overrides", ["", "model.tuned_blocks=1"])
+@pytest.mark.parametrize(
+    "overrides", ["", pytest.param("model.tuned_blocks=1", marks=pytest.mark.slow)]
+)
 def test_sites_equal_their_simulation(near, root, tmp_path, no_page, vit_weights, overrides):
     """Each has a cache of its own, so that no features are handed from one to the other."""
     own = shutil.copy(vit_weights(0), tmp_path / "own-copy")
@@ -24,9 +26,11 @@ def test_sites_equal_their_simulation(near, root, tmp_path, no_page, vit_weights
 @pytest.mark.parametrize(
     ("seed", "reason"), [(1, "are not the run's"), (None, "can't download timm/test_vit")]
 )
-def test_a_site_without_the_servers_weights_refuses(near, root, vit_weights, no_hub, seed, reason):
+def test_a_site_without_the_servers_weights_cannot_join(
+    near, root, vit_weights, no_hub, seed, reason
+):
     """The server's file is on this machine too, but a site never opens a path that it is sent."""
     near.connect_all(root, **({} if seed is None else {"weights": str(vit_weights(seed))}))
-    with pytest.raises(FedQuadError, match=reason) as raised:
+    with pytest.raises(FedQuadError, match=f"only 0 of .* sites can join.*{reason}") as raised:
         near.run(f"{SMALL} model.weights={vit_weights(0)}")
     assert ".safetensors" not in str(raised.value)
