@@ -22,6 +22,7 @@ from fedquad_flwr.federation.server import FinalModel, Server
 from fedquad_flwr.files import replacing_together
 from fedquad_flwr.methods.build import check_terms
 from fedquad_flwr.queries.messages import Link
+from fedquad_flwr.runs.advice import pretrained_advice
 from fedquad_flwr.runs.checkpoint import Checkpoint
 from fedquad_flwr.runs.earlier_file import keep_copy, read_copy
 from fedquad_flwr.runs.final_model import results_of, save_final_model
@@ -125,6 +126,10 @@ class _Run:
         population = server.population
         if self.cfg.eval.local_only and len(population.sizes) > MOST_TRAINED_ALONE:
             raise FedQuadError(f"eval.local_only is for up to {MOST_TRAINED_ALONE} clients")
+        images, first = int(population.sizes.sum()), not (self.label or self.cfg.resume)
+        advice = pretrained_advice(self.cfg, population.spec, images, self.link.simulated)
+        if advice and first:  # a sweep's runs have labels, and their methods are chosen already
+            log.info("%s", advice)
         # Before the greeting, so that the workers start meanwhile.
         self.floor = server.scorer.untrained(server.replica) if self.cfg.eval.untrained else None
         population.greet()

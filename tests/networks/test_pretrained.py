@@ -119,3 +119,25 @@ def test_a_mistake_is_one_clear_error(federation, small, tmp_path, no_hub, overr
     save_file({"conv1.weight": torch.zeros(1)}, tmp_path / "other.safetensors")
     with pytest.raises(FedQuadError, match=message):
         federation(*small, override.format(folder=tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("override", "times"),
+    [("data.size=32", 1), ("data.size=8", 0), ("method=fedquad_pretrained", 0)],
+)
+def test_another_method_on_few_photos_mentions_this_one(drive, small, said, override, times):
+    own = [each for each in small if each.startswith("data") and "size" not in each]
+    settings = small if "method" in override else own
+    drive(*settings, override, "rounds=0", "eval.untrained=false", "eval.scores=[head]")
+    assert said.text.count("method=fedquad_pretrained is usually") == times
+
+
+def test_a_later_run_goes_on_from_the_embedding(drive, small):
+    """It needs no `method=`: the earlier model's settings come with it."""
+    first = drive(*small, "rounds=1", "eval.untrained=false")
+    data = [each for each in small if not each.startswith(("method", "model.backbone"))]
+    slowly = ("rounds=1", "local.epochs=1", "local.lr=1e-7", "eval.untrained=false")
+    later = drive(*data, f"model.init={first.path}", *slowly)
+    before, after = (load(run.path, "cpu").network for run in (first, later))
+    assert (after.spec.readout, after.spec.unit_length) == ("head", True)
+    torch.testing.assert_close(after.embedding.weight, before.embedding.weight, atol=1e-5, rtol=0)
