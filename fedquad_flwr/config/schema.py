@@ -187,7 +187,7 @@ class ModelConfig(Section):
         if self.unit_length and self.readout in ("plain", "mirrored"):
             yield f"model.readout={self.readout} needs model.unit_length=false"
         for key in ("weights", "tuned_blocks"):
-            if getattr(self, key) and not self.backbone.startswith("timm/"):
+            if getattr(self, key) and not (self.backbone.startswith("timm/") or self.init):
                 yield f"model.{key} needs a pretrained backbone, as in method=fedquad_pretrained"
 
 
