@@ -1,4 +1,4 @@
-"""How a site's log does at a million lines: `python benchmarks/site_log.py DIR`.
+"""How a site's log does at a million lines: `python -m benchmarks.site_log DIR`.
 
 DIR is a site that has taken part in a run. Its log is repeated in a temporary folder.
 """
