@@ -120,6 +120,16 @@ def _batches(order: Order, index: np.ndarray) -> tuple[Iterator[torch.Tensor], t
     return batches, torch.from_numpy(order.store.labels[index])
 
 
+def centres(order: Order, client: int, executor: Executor) -> Work:
+    """The sums of its embeddings by class."""
+    index, images = order.host.images_of(order.task, order.dataset, client), order.dataset.train
+    yield
+    executor.replica.load(order.weights)
+    rows = {"centres": embed(executor.replica.network, images.pixels, index).cpu()}
+    sums = partial(class_sums, rows, torch.tensor(images.labels[index]), len(order.dataset.classes))
+    return Answer({}, sums, images=len(index))
+
+
 def local_layers(order: Order, client: int, executor: Executor) -> Work:
     """Once, after the last round."""
     images = len(order.host.images_of(order.task, order.dataset, client))

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from fedquad_flwr.client.alone import alone
-from fedquad_flwr.client.answers import Order, local_layers, statistics, training
+from fedquad_flwr.client.answers import Order, centres, local_layers, statistics, training
 from fedquad_flwr.client.device import choose_device, choose_precision
 from fedquad_flwr.client.executors import Executor, Replicas, threads
 from fedquad_flwr.client.host import Host
@@ -27,6 +27,7 @@ WORK = {
     "train": training,
     "whiten": statistics,
     "read_out": statistics,
+    "centres": centres,
     "local_layers": local_layers,
     "alone": alone,
 }

@@ -81,6 +81,7 @@ WORDS = {
         "right": "how many the model gets right",
         "confidences": "its summed confidence, for each way to adjust it",
         "errors": "the summed error of each way",
+        "top_logits": "counts of images by how familiar they look to the model",
     }),
     "score": Words("To test the model", {
         "tested": "the number of images tested here",

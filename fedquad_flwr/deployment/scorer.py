@@ -1,12 +1,11 @@
 """A deployment's scores. Its server has no images, so it asks the sites for counts."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fedquad_flwr.data.dataset import some
@@ -14,14 +13,14 @@ from fedquad_flwr.deployment.population import RemoteClients
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import metrics
 from fedquad_flwr.evaluation.calibration import no_confidence_sums
+from fedquad_flwr.federation.centres import ask_for_centres
 from fedquad_flwr.federation.scorer import Evaluation, Scorer
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
-from fedquad_flwr.queries.catalogue import CALIBRATION, CENTRES, PERSONAL, SCORING
+from fedquad_flwr.queries.catalogue import CALIBRATION, PERSONAL, SCORING
 from fedquad_flwr.queries.declaration import Query
 from fedquad_flwr.queries.exchange import Exchange
 from fedquad_flwr.queries.recipients import ClientStates
-from fedquad_flwr.queries.statistics import class_means
 from fedquad_flwr.tensors import Tensors, nest
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,12 @@ class RemoteScorer(Scorer):
         self._without_centre: list[str] = []
 
     def evaluate(
-        self, model: Replica, final: bool, previous: Tensor | None, unseen: Sequence[int] = ()
+        self,
+        model: Replica,
+        final: bool,
+        previous: Tensor | None,
+        unseen: Sequence[int] = (),
+        centres: Tensor | None = None,
     ) -> Evaluation:
         """The `final` model is also stored at each site."""
         spec, sent = model.network.spec, self._for_everyone(model)
@@ -46,6 +50,8 @@ class RemoteScorer(Scorer):
             found = self.calibrate(reserved, bool(self.cfg.eval.calibration_share), unseen, measure)
             summary["calibration"] = found
             details = {"calibration": found, "final": Path(str(self.cfg.output)).name}
+        if centres is not None:
+            sent["centres"] = centres
         images = {client: site.test_images for client, site in enumerate(sites)}
         scored = self._ask(SCORING, images, sent, details, spec=spec)
         total = scored.sums
@@ -81,20 +87,13 @@ class RemoteScorer(Scorer):
         said = self._ask(PERSONAL, images, sent, details, states=states).each
         return {c: 100 * int(said[c]["right"]) / images[c] for c in sorted(said) if images[c]}
 
-    def _classifier(self, model: Replica, clients: Iterable[int]) -> Tensors:
-        """What a site needs to classify: the weights, and without a head these clients' class
-        centres. A class that none of them released has a row of NaN."""
-        spec, sent = model.network.spec, nest("weights", model.weights())
-        if spec.head:
-            return sent
-        mean = self._ask(CENTRES, self.population.images(clients), sent).mean
-        none = torch.full((len(spec.classes), spec.embedding), torch.nan)
-        return sent | {"centres": class_means(mean).get("centres", none)}
-
     def _for_everyone(self, model: Replica) -> Tensors:
+        """What a site needs to classify: the weights, and without a head the class centres."""
         self.population.refresh()
-        sent = self._classifier(model, range(len(self.registry.sites)))
-        if "centres" in sent:
+        sent = nest("weights", model.weights())
+        if not model.network.spec.head:
+            sent["centres"], traffic = ask_for_centres(self.population, model)
+            self.count(traffic)
             self._check_centres(sent["centres"].isnan().any(1).tolist())
         return sent
 
@@ -122,7 +121,7 @@ class RemoteScorer(Scorer):
     def _ask(self, query: Query, *what: Any, **how: Any) -> Exchange:
         """Run an exchange with the sites, and count its bytes."""
         exchange = Exchange(query, self.population, *what, **how).run()
-        self.traffic |= {way: self.traffic.get(way, 0) + n for way, n in exchange.bytes.items()}
+        self.count(exchange.bytes)
         return exchange
 
 

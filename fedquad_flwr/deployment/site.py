@@ -6,7 +6,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -33,7 +32,6 @@ from fedquad_flwr.privacy.cover import Cover, cover_cap
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.messages import Reply, Task
 from fedquad_flwr.queries.respond import Answer, Release, respond
-from fedquad_flwr.queries.statistics import class_sums
 from fedquad_flwr.runs.model_file import model_bytes
 from fedquad_flwr.tensors import Tensors, nest, under
 
@@ -53,7 +51,6 @@ class Site:
             "moments": self._moments,
             "cover": self._cover,
             **dict.fromkeys(("train", "alone", "whiten", "read_out"), self._in_batches),
-            "centres": self._centres,
             "calibrate": self._calibrate,
             "score": self._score,
             "personal": self._personal,
@@ -128,13 +125,6 @@ class Site:
         if task.kind == "train":
             reply.details["lost_state"] = self.host.lost_state
         return reply
-
-    def _centres(self, task: Task, release: Release) -> Reply:
-        dataset = self.host.dataset(task)
-        index = self.host.images_of(task, dataset, 0)
-        _, embeddings, labels = self._embed(task, dataset.train, index)
-        sums = partial(class_sums, {"centres": embeddings}, labels, len(dataset.classes))
-        return Reply({"outcomes": [len(index)]}, nest("update", release(Answer({}, sums)).values))
 
     def _calibrate(self, task: Task, release: Release) -> Reply:
         """Sums over its reserved images."""

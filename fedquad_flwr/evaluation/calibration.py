@@ -23,6 +23,7 @@ from fedquad_flwr.data.splits.calibration_images import FEWEST, PLENTY, Selectio
 from fedquad_flwr.evaluation.classifiers import Classifier, classifier, in_pieces
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import subsample
+from fedquad_flwr.evaluation.unknown import LOGIT_BINS, top_logit_counts, unknown_threshold
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.objectives.targets import TARGETS
@@ -30,6 +31,7 @@ from fedquad_flwr.tensors import Tensors
 
 TEMPERATURES = 2.0 ** np.arange(-12, 16.5, 0.5)  # those that are tried
 POWERS = (1.0, 0.8, 0.65, 0.5, 1.25)
+FITTED = ("temperature", "power", "unknown_below")  # what calibration sets in a model's spec
 ERROR_BINS = 15  # of equal width in confidence
 ONE = 2**20  # a confidence of 1, in fixed point
 MOST_IMAGES = 10_000  # of one split; more would cost time and tell nothing new
@@ -46,19 +48,21 @@ def calibrated(logits: Tensor, spec: ModelSpec) -> Tensor:
 
 def with_calibration(spec: ModelSpec, found: dict[str, Any]) -> ModelSpec:
     """`found` is what `fit` gave."""
-    return replace(spec, temperature=found["temperature"], power=found["power"])
+    return replace(spec, **{name: found[name] for name in FITTED})
 
 
 def no_confidence_sums() -> Tensors:
     """`confidence_sums` of no images."""
     ways = (len(POWERS), len(TEMPERATURES))
     shapes = {"images": (), "right": (), "confidences": ways, "errors": ways}
+    shapes["top_logits"] = (LOGIT_BINS,)
     return {name: torch.zeros(shape, dtype=torch.int64) for name, shape in shapes.items()}
 
 
 def confidence_sums(network: Network, centres: Tensor | None, selection: Selection) -> Tensors:
     """The count of the images and of those classified rightly; and for each power and temperature,
-    their summed confidence and its summed squared error."""
+    their summed confidence and its summed squared error. With one label an image, `top_logits`
+    is the histogram that the threshold for unknown images is set from."""
 
     def confidences(logits: Tensor) -> Tensor:
         bent = (_lags(logits).pow(power) for power in POWERS)
@@ -79,18 +83,20 @@ def confidence_sums(network: Network, centres: Tensor | None, selection: Selecti
         sums["images"] += len(rows)
         for name, each in {"right": right, "confidences": found, "errors": errors}.items():
             sums[name] += _for_images(each.sum(0), len(each), len(rows)).view(sums[name].shape)
+        if network.spec.target == "one":
+            sums["top_logits"] += top_logit_counts(classify, classes, embeddings)
     return sums
 
 
 def fit(sums: Tensors) -> dict[str, Any]:
-    """The `temperature` and the `power`, from the total of `confidence_sums`.
+    """The values of `FITTED`, from the total of `confidence_sums`.
 
     Each power gets its own temperature, and the pair with the least squared error wins. On too
     few images the power is 1, and on fewer still there is no temperature.
     """
     images = int(sums["images"])
     if images < FEWEST:
-        return {"temperature": None, "power": 1.0}
+        return {"temperature": None, "power": 1.0, "unknown_below": None}
     # Laplace's rule: being right on all of 20 images doesn't justify certainty.
     accuracy, logs = (int(sums["right"]) + 1) / (images + 2), np.log(TEMPERATURES)
     confidences, errors = (
@@ -103,7 +109,8 @@ def fit(sums: Tensors) -> dict[str, Any]:
         fits.append((Polynomial.fit(logs[near], errors[row, near], 3)(found), row, found))
     _, row, found = min(fits)
     # Three digits, so that machines which round differently store one value.
-    return {"temperature": float(f"{np.exp(found):.3g}"), "power": POWERS[row]}
+    temperature, threshold = float(f"{np.exp(found):.3g}"), unknown_threshold(sums["top_logits"])
+    return {"temperature": temperature, "power": POWERS[row], "unknown_below": threshold}
 
 
 def gap_sums(classify: Classifier, spec: ModelSpec, embeddings: Tensor, labels: Tensor) -> Tensors:

@@ -3,9 +3,11 @@
 import logging
 
 import torch
+from torch import Tensor
 
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.federation.centres import head_keeps_centres, read_out_centres
 from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.sampling import attending
 from fedquad_flwr.models.closed_form import whitening_filters
@@ -56,15 +58,15 @@ def ask_for_features(population: Population, model: Replica, clients: list[int])
 
 def with_read_out(
     population: Population, model: Replica, clients: list[int]
-) -> tuple[Replica, dict[str, int]]:
-    """The model's backbone under a linear discriminant, and the bytes that were sent.
+) -> tuple[Replica, Tensor | None, dict[str, int]]:
+    """The model's backbone under a linear discriminant, its class centres, and the bytes sent.
 
     It is solved from the sums of these clients' features. No label skew can bias it, since the
     sums are those of the pooled images.
     """
     cfg, spec = population.cfg, model.network.spec
     if cfg.model.readout == "none" or not clients:
-        return model, {}
+        return model, None, {}
     log.info("solving the final classifier from the feature sums of %d clients", len(clients))
     exchange = ask_for_features(population, model, clients)
     shares = exchange.mean["class_counts"][:, 0]
@@ -76,4 +78,5 @@ def with_read_out(
         )
     layers = solved_layers(exchange.mean, exchange.sum.images, spec, cfg.model.readout)
     solved = rebuilt(model.network, layers, cfg.model.readout)
-    return Replica(solved, model.device.type, model.network.bf16), exchange.bytes
+    centres = read_out_centres(solved, exchange.mean) if head_keeps_centres(solved.spec) else None
+    return Replica(solved, model.device.type, model.network.bf16), centres, exchange.bytes

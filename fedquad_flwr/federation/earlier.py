@@ -6,6 +6,7 @@ from typing import Any
 
 from fedquad_flwr.data.dataset import canonical, some, sorted_names
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.calibration import FITTED
 from fedquad_flwr.federation.model import initial_replica
 from fedquad_flwr.models.closed_form import NEVER
 from fedquad_flwr.models.inherited import packed
@@ -26,7 +27,7 @@ class EarlierModel:
         """The `calibration` entry of a run of no rounds, if that keeps the earlier classifier."""
         if target != self.spec.target:
             return None
-        found = {"temperature": self.spec.temperature, "power": self.spec.power, "images": 0}
+        found = {name: getattr(self.spec, name) for name in FITTED} | {"images": 0}
         return found | {"source": "the earlier model" if self.spec.temperature else None}
 
     def continued(self, spec: ModelSpec, unseen_classes: tuple[str, ...] = ()) -> ModelSpec:
@@ -59,6 +60,11 @@ class EarlierModel:
 
     def unchanged(self, like: Replica, seed: int) -> Replica:
         """The earlier model with the classes of `like`: the final model of a run of no rounds."""
+        if self.spec.enrolled:
+            raise FedQuadError(
+                "model.init has enrolled classes, which its head learns only in a round or more. "
+                "`fedquad evaluate` scores it as it is"
+            )
         spec = replace(
             like.network.spec, embedding=self.spec.embedding, readout=self.spec.readout, head=True,
             local_layers=(), frozen_layers=(),

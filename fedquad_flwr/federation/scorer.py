@@ -45,11 +45,17 @@ class Scorer(ABC):
 
     @abstractmethod
     def evaluate(
-        self, model: Replica, final: bool, previous: Tensor | None, unseen: Sequence[int] = ()
+        self,
+        model: Replica,
+        final: bool,
+        previous: Tensor | None,
+        unseen: Sequence[int] = (),
+        centres: Tensor | None = None,
     ) -> Evaluation:
         """On the test images. `previous` is the last evaluation's `test_centres`.
 
-        The `final` model is calibrated first. `unseen` lists the clients that never trained it.
+        The `final` model is calibrated first. `unseen` lists the clients that never trained it,
+        and `centres` are those that real sites store with its head.
         """
 
     @abstractmethod
@@ -62,6 +68,14 @@ class Scorer(ABC):
     ) -> dict[int, float]:
         """For those of `clients` with test images of their own, the accuracy on them of the
         shared `weights` under the local layers in the client's state."""
+
+    def count(self, sent: dict[str, int]) -> None:
+        """Add an exchange's bytes to `traffic`."""
+        self.traffic |= {way: self.traffic.get(way, 0) + count for way, count in sent.items()}
+
+    def own_centres(self, model: Replica) -> Tensor | None:
+        """The class centres, or None if the clients must be asked for them."""
+        return None
 
     def untrained(self, model: Replica) -> dict[str, Any] | None:
         """The scores of such a network before any training, where they can be had."""

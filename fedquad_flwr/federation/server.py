@@ -16,6 +16,7 @@ from fedquad_flwr.client.transforms import build_transforms
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import with_calibration
 from fedquad_flwr.federation.aggregation import check_round_size
+from fedquad_flwr.federation.centres import ask_for_centres, head_keeps_centres
 from fedquad_flwr.federation.closed_form import whiten, with_read_out
 from fedquad_flwr.federation.earlier import EarlierModel
 from fedquad_flwr.federation.local_layers import with_mean_local_layers
@@ -35,11 +36,7 @@ class FinalModel:
     network: Network
     evaluation: Evaluation
     traffic: dict[str, int]  # bytes of the exchanges after the last round
-
-    @property
-    def centres(self) -> Tensor | None:
-        """The class centres, which are the classifier of a network without a head."""
-        return None if self.network.spec.head else self.evaluation.train_centres
+    centres: Tensor | None  # of the classes; a network without a head classifies by them
 
 
 @dataclass
@@ -133,13 +130,19 @@ class Server:
     def final_model(self) -> FinalModel:
         """From the best round under early stopping, else the last. Real sites get their copy."""
         chosen = self.model(under("best", self.kept) or self.state.weights)
-        model, traffic = with_read_out(self.population, chosen, self.notes.get("trained", []))
+        trained = self.notes.get("trained", [])
+        model, centres, traffic = with_read_out(self.population, chosen, trained)
         if self.earlier and not self.state.round:
             model = self.earlier.unchanged(chosen, self.population.cfg.seed)
             self.scorer.known_calibration = self.earlier.calibration(model.network.spec.target)
+        if centres is None and head_keeps_centres(model.network.spec):
+            centres = self.scorer.own_centres(model)
+            if centres is None:
+                centres, sent = ask_for_centres(self.population, model)
+                self.scorer.count(sent)
         # A solved classifier has an embedding of its own, in which nothing has moved.
         previous = self.kept.get("centres") if model is chosen else None
-        evaluation = self.scorer.evaluate(model, True, previous, self._unseen())
+        evaluation = self.scorer.evaluate(model, True, previous, self._unseen(), centres)
         if self.population.cfg.eval.validation and model is not chosen:
             evaluation.summary["validation"] = self.scorer.validate(model)
         if self.population.spec.local_layers:
@@ -147,7 +150,8 @@ class Server:
             traffic = dict(Counter(traffic) + Counter(self._whole[self.state.round][1]))
         network = copy.deepcopy(model.network)
         network.spec = with_calibration(network.spec, evaluation.summary["calibration"])
-        return FinalModel(network, evaluation, traffic)
+        centres = centres if network.spec.head else evaluation.train_centres
+        return FinalModel(network, evaluation, traffic, centres)
 
     def _add_personal_scores(self, summary: dict[str, Any]) -> None:
         trained, states = self.notes.get("trained", []), self.client_states

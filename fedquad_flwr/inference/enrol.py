@@ -19,7 +19,7 @@ from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.classifiers import classifier
 from fedquad_flwr.evaluation.enrolled import nearness
 from fedquad_flwr.evaluation.geometry import subsample
-from fedquad_flwr.evaluation.sample_centres import centre_sums, sample_centres
+from fedquad_flwr.evaluation.sample_centres import sample_centres
 from fedquad_flwr.inference.inputs import Inputs, pictures
 from fedquad_flwr.inference.model import Model
 from fedquad_flwr.inference.own_data import own_data, settings_of
@@ -105,7 +105,7 @@ def _from_training_images(model: Model) -> Tensor:
             "this model holds no class centres, and the images that it was trained on aren't here. "
             f"Beside the new classes, give a few images of each of its own: {some(model.classes)}"
         ) from error
-    return sample_centres(centre_sums(model.network, dataset.train, rows, 0))
+    return sample_centres(model.network, dataset.train, rows)
 
 
 def _with_room(network: Network, classes: int) -> Network:

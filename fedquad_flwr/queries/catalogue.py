@@ -6,6 +6,7 @@ from typing import Any
 
 from fedquad_flwr.evaluation.calibration import ERROR_BINS, ONE, POWERS, TEMPERATURES
 from fedquad_flwr.evaluation.metrics import BINS
+from fedquad_flwr.evaluation.unknown import LOGIT_BINS
 from fedquad_flwr.objectives.targets import TARGETS
 from fedquad_flwr.queries.declaration import Combine, Field, Query
 from fedquad_flwr.queries.greeting import GREETING
@@ -136,6 +137,13 @@ ALONE = Query("alone", "training alone", (
     Field("apart/*", EACH, optional=True, only="simulation"),  # see `PartialSum`
 ), quorum=False, failure="could not train alone", contradiction=_counts_contradict)  # fmt: skip
 
+CENTRES = Query("centres", "the class centres", (
+    _OUTCOMES,
+    _SECONDS,
+    _covered("class_sums/centres", MEAN, ("classes", "embedding")),
+    _covered("class_counts/centres", MEAN, ("classes", 1), sensitivity=1),
+), quorum=False)  # fmt: skip
+
 # The rest are for real sites. A simulation's server has the images, and computes the same itself.
 
 MOMENTS = Query("moments", "the pixels' mean", (
@@ -147,18 +155,13 @@ COVER = Query("cover", "counting the classes", (
     Field("rare", SUM, ("classes",), sensitivity=1),
 ), quorum=False)  # fmt: skip
 
-CENTRES = Query("centres", "the class centres", (
-    _OUTCOMES,
-    _covered("class_sums/centres", MEAN, ("classes", "embedding")),
-    _covered("class_counts/centres", MEAN, ("classes", 1), sensitivity=1),
-), quorum=False)  # fmt: skip
-
 _WAYS = (len(POWERS), len(TEMPERATURES))
 CALIBRATION = Query("calibrate", "calibration", (
     _covered("images", SUM, (), sensitivity=1),
     _covered("right", SUM, (), sensitivity=1, over="images"),
     _covered("confidences", SUM, _WAYS, sensitivity=ONE, norm=math.inf, over="images"),
     _covered("errors", SUM, _WAYS, sensitivity=ONE, norm=math.inf, over="images"),
+    _counts("top_logits", SUM, (LOGIT_BINS,), over="images"),
 ), quorum=False)  # fmt: skip
 
 SCORING = Query("score", "scoring", (

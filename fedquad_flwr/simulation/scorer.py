@@ -17,6 +17,7 @@ from fedquad_flwr.data.splits.partition_file import HELD_OUT
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration
 from fedquad_flwr.evaluation.retrieval import Retrieval, retrieval, retrieval_among
+from fedquad_flwr.evaluation.sample_centres import sample_centres
 from fedquad_flwr.evaluation.score import Scores, score
 from fedquad_flwr.federation.model import initial_replica
 from fedquad_flwr.federation.scorer import Evaluation, Scorer
@@ -38,7 +39,12 @@ class PooledScorer(Scorer):
             )
 
     def evaluate(
-        self, model: Replica, final: bool, previous: Tensor | None, unseen: Sequence[int] = ()
+        self,
+        model: Replica,
+        final: bool,
+        previous: Tensor | None,
+        unseen: Sequence[int] = (),
+        centres: Tensor | None = None,
     ) -> Evaluation:
         def measure(clients: Sequence[int] | None) -> Tensors:
             parts = [
@@ -81,6 +87,13 @@ class PooledScorer(Scorer):
                 model.load(weights | (states.get(client) or {}))
                 found[client] = self._score(model, self.split.train, test_index=rows).accuracy()
         return found
+
+    def own_centres(self, model: Replica) -> Tensor | None:
+        """Sites are asked as real ones would be, so that both give the same model file."""
+        if self.split.by_site:
+            return None
+        least = self.cfg.privacy.min_class_count
+        return sample_centres(model.network, self.dataset.train, self.split.train, least)
 
     def untrained(self, model: Replica) -> dict[str, Any]:
         """It is the same for every method, so it is kept in the cache."""

@@ -53,7 +53,7 @@ def test_a_small_class_stays_at_the_site(near, rare, method, server, site, relea
 def test_a_class_that_no_site_releases_is_named(near, rare, caplog):
     near.connect(rare, min_class_count=13)
     near.run("rounds=0 method=fedquad_no_ce")
-    assert "'owl' can never be predicted" in caplog.text
+    assert "'cat', 'dog' can never be predicted" in caplog.text
 
 
 def test_scores_of_a_small_class_stay_at_the_site(near, root, tmp_path):

@@ -1,10 +1,12 @@
 """Calibration at real sites."""
 
+import numpy as np
 import pytest
 import torch
 from site_images import simulate, write_site, write_sites
 
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.inference import load
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -43,6 +45,21 @@ def test_sites_calibrate_as_their_rehearsal_does(
 
     counted = {name: int(each["images"]) for name, each in calibration_replies(near).items()}
     assert counted == images | {"c": 0}
+    assert {
+        name: each["top_logits"].sum() for name, each in calibration_replies(near).items()
+    } == counted
+
+
+def test_a_model_from_sites_can_say_unknown_and_enrol_without_their_images(near, large, tmp_path):
+    near.connect_all(large).run(QUICK)
+    (tmp_path / "alone.safetensors").write_bytes(near.model("c"))
+    model, rng = load(tmp_path / "alone.safetensors"), np.random.default_rng(0)
+    spec = model.network.spec
+    white = rng.integers(240, 256, (6, spec.size, spec.size, spec.channels), dtype=np.uint8)
+    assert {type(each.unknown) for each in model.answers(white)} == {bool}
+    enrolled = model.enrol({"snow": white[:3]})
+    assert [each.label for each in enrolled.predict(white[3:])] == ["snow"] * 3
+    assert "snow" not in {each.label for each in enrolled.predict(large)}
 
 
 def test_a_sites_validation_split_spares_everyone_the_tenth(near, root, tmp_path):

@@ -39,7 +39,7 @@ def sums_of(network, images, rows=None, centres=None):
 @pytest.mark.parametrize("scale", [0.002, 0.3, 1, 7, 5000])
 def test_the_temperature_undoes_any_scale(network, scale):
     found = calibration.fit(sums_of(network, drawn(0, 8000, scale)))
-    assert found == {"temperature": pytest.approx(scale, rel=0.06), "power": 1}
+    assert (found["temperature"], found["power"]) == (pytest.approx(scale, rel=0.06), 1)
 
 
 @pytest.mark.parametrize("power", [0.5, 0.65, 1.25])
@@ -48,7 +48,7 @@ def test_the_power_undoes_what_no_temperature_can(network, power):
     lags = true.pixels.max(1, keepdims=True) - true.pixels
     bent = Images(7 - (3 * lags) ** (1 / power), true.labels)
     found = calibration.fit(sums_of(network, bent))
-    assert found == {"temperature": pytest.approx(3, rel=0.06), "power": power}
+    assert (found["temperature"], found["power"]) == (pytest.approx(3, rel=0.06), power)
     spec = calibration.with_calibration(network.spec, found)
     chances = calibration.calibrated(torch.tensor(bent.pixels), spec).softmax(1)
     torch.testing.assert_close(chances, torch.tensor(true.pixels).softmax(1), atol=0.02, rtol=0)

@@ -33,7 +33,7 @@ def centres_of(rows, labels):
 
     def compute(task, release):
         answer = release(Answer({}, lambda least: class_sums({"centres": rows}, labels, 3, least)))
-        return Reply({"outcomes": [len(labels)]}, nest("update", answer.values))
+        return Reply({"outcomes": [len(labels)], "seconds": 0.0}, nest("update", answer.values))
 
     return compute
 

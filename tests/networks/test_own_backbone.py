@@ -168,7 +168,8 @@ def test_only_the_user_makes_a_model_import_its_class(drive, monkeypatch, capsys
     evaluate.main([str(run.path), *typed])
     assert json.loads(capsys.readouterr().out)["accuracy"] == run.summary["accuracy"]
     moved = load(run.path, backbone="odd_nets.Checkpointed").network.state_dict()
-    torch.testing.assert_close(dict(moved), load_file(run.path / "model.safetensors"))
+    stored = load_file(run.path / "model.safetensors")
+    torch.testing.assert_close(dict(moved), {k: t for k, t in stored.items() if k != "centres"})
     with pytest.raises(FedQuadError, match=r"doesn't fit odd_nets\.Everything"):
         load(run.path, backbone="odd_nets.Everything")
 

@@ -90,7 +90,7 @@ def test_frozen_layers_keep_the_seeds_weights_and_never_travel(drive):
     frozen = ("backbone.conv1", "backbone.norm1", "backbone.conv3")
     run = drive(f"+method.parameters.frozen=[{','.join(frozen)}]", "seed=2", "eval.scores=[head]")
     start = initial_network(read_spec(run.path / "model.safetensors"), 2).state_dict()
-    same = {key for key, value in load(run.model).items() if value.equal(start[key])}
+    same = {key for key, value in start.items() if value.equal(load(run.model)[key])}
     assert same == {key for key in start if key.startswith(frozen)}
     line, values = run.lines[0], sum(start[key].numel() for key in start.keys() - same)
     assert line["bytes"]["down"] == 4 * values * len(line["clients"])

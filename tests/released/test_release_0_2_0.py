@@ -86,6 +86,7 @@ def assert_goes_on_as_then(fedquad, name, run, then):
             run.path / "model.safetensors",
         ),
     )
+    theirs.setdefault("centres", ours["centres"])  # which a model with a head now has too
     assert {k: t.shape for k, t in ours.items()} == {k: t.shape for k, t in theirs.items()}
     trained = [key for key in theirs if key.startswith("backbone.") and key.endswith("weight")]
     start, theirs, ours = (

@@ -41,6 +41,10 @@ def test_the_confidence_is_the_accuracy(drive, tmp_path, method):
     assert run.summary["calibration"]["source"] == "validation images"
     assert run.summary["train_images"] == 200
 
+    assert 40 <= sum(each.unknown for each in model.answers(noisy(1000, 1)[0])) <= 50
+    means = model.embed(noisy(200, 0)[0])[1].reshape(50, 4, -1).mean(0)
+    assert np.linalg.norm(model.centres.cpu().numpy() - means) < 0.02 * np.linalg.norm(means)
+
 
 def test_test_images_have_no_say_in_the_model(drive, tmp_path):
     train, (images, labels) = noisy(200, 0), noisy(40, 1)
