@@ -17,6 +17,7 @@ from pytorch_metric_learning.utils.inference import CustomKNN
 from benchmarks.measure import print_table
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.evaluation.embed import embed
+from fedquad_flwr.evaluation.feature_cache import FeatureCache
 from fedquad_flwr.evaluation.retrieval import retrieval
 from fedquad_flwr.inference import load
 from fedquad_flwr.report.runs import find_runs
@@ -39,8 +40,9 @@ def check(folders: list[Path]) -> None:
     for path in find_runs(folders):
         run = RunFolder(path)
         cfg, ours = run.config(), run.summary()["retrieval"]
-        images = load_dataset(cfg.data).unseen
-        found = embed(load(path).network, images.pixels), torch.tensor(images.labels)
+        dataset, network = load_dataset(cfg.data), load(path).network
+        network.cache = FeatureCache(dataset.folder.parent)
+        found = embed(network, dataset.unseen.pixels), torch.tensor(dataset.unseen.labels)
         scores = [*ours.values(), *by_the_library(*found, False), *by_the_library(*found, True)]
         rows.append([f"{cfg.method['name']}, seed={cfg.seed}", *(f"{x:.3f}" for x in scores)])
     sources = ("summary.json", "the library", "at length 1")

@@ -14,7 +14,8 @@ _ADDED = {
     *("data.columns", "data.images", "data.labels", "data.range", "data.unseen_classes"),
     "data.windows",
     *("model.weights", "model.unit_length", "model.tuned_blocks"),
-    *("eval.scores", "eval.calibration_share", "runtime.memory", "model.init"),
+    *("eval.scores", "eval.calibration_share", "runtime.memory"),
+    *("model.init", "model.init_id"),
     *("aggregator", "aggregator_settings", "transforms", "transform_settings", "faults.poisoned"),
 }
 

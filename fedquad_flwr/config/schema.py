@@ -171,6 +171,7 @@ class ModelConfig(Section):
     embedding: Annotated[int | None, between(1, 8192), "its length; null: the backbone's"] = 128
     unit_length: Annotated[bool, "scale features and embeddings to length 1"] = False
     init: Annotated[str | None, "an earlier run or model file to start from"] = None
+    init_id: Annotated[str | None, "a digest of that model, which the run fills in"] = None
     frozen: Annotated[bool, "leave the backbone untrained"] = False
     tuned_blocks: Annotated[int, between(0, 100), "train only a transformer's last blocks"] = 0
     bn_momentum: Annotated[float, SHARE, "per step; the paper's 4 passes give 1 - 0.9^4"] = 0.3439

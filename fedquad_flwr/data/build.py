@@ -23,6 +23,7 @@ from fedquad_flwr.data.pixel_file import PixelFile
 from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.splits.assignment import assign_splits, rows_by_site
 from fedquad_flwr.data.splits.copies import find_copies
+from fedquad_flwr.data.splits.history import History
 from fedquad_flwr.data.splits.patients import with_patients
 from fedquad_flwr.data.splits.tested_sites import as_test_images, tested_rows, to_choose_a_shape
 from fedquad_flwr.data.splits.unseen import set_apart, unseen_rows
@@ -32,7 +33,12 @@ log = logging.getLogger(__name__)
 
 
 def build(
-    listing: Listing, cfg: DataConfig, folder: Path, published: bool, room: float
+    listing: Listing,
+    cfg: DataConfig,
+    folder: Path,
+    published: bool,
+    room: float,
+    history: History | None,
 ) -> tuple[str, list[str]]:
     """Fill the empty `folder`. Returns a digest of its content, and notes for the user.
 
@@ -72,7 +78,8 @@ def build(
             if cfg.columns.group is None:
                 listing = with_patients(listing, stored["ids"])
             copies = None if published else find_copies(pixels, stored)
-            masks, groups, notes = assign_splits(listing, cfg.test_fraction, copies)
+            roles = _roles(history, pixels, len(stored)) if history else None
+            masks, groups, notes = assign_splits(listing, cfg.test_fraction, copies, roles)
             masks = set_apart(masks, unseen)
         moments, pixel_digest = _write_splits(
             pixels, {s: mask[wanted] for s, mask in masks.items()}, folder
@@ -115,6 +122,10 @@ def _decode(
     except Unreadable as error:
         raise error.listed_in(folder.with_suffix(".unreadable.txt")) from None
     return stored
+
+
+def _roles(history: History, pixels: PixelFile, count: int) -> np.ndarray:
+    return np.concatenate([history.roles_of(batch) for _, batch in pixels.batches(count)])
 
 
 def _measured_range(listing: Listing, stored: np.ndarray, ignored: np.ndarray) -> Range:

@@ -20,6 +20,7 @@ class Images:
     labels: np.ndarray  # (N,) int64 indices into Dataset.classes, or several: see `data.labels`
     sites: np.ndarray | None = None  # (N,) int64, indices into Dataset.sites
     groups: np.ndarray | None = None  # (N,) int64, shared by copies too; never cut by a split
+    roles: np.ndarray | None = None  # (N,) what each was to an earlier model: see splits/history.py
 
     def __len__(self) -> int:
         return len(self.labels)

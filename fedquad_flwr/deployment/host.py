@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,16 +17,19 @@ from fedquad_flwr.data.labels import class_counts
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.readers.manifests.columns import NeedsManifest
 from fedquad_flwr.data.readers.sources import find_source
+from fedquad_flwr.data.splits.history import History
 from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.deployment.acceptance import foreign_columns, out_of_room, room_on_disk
 from fedquad_flwr.deployment.masking import Masking
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest, for_the_server
 from fedquad_flwr.deployment.storage import SiteStorage
 from fedquad_flwr.errors import FedQuadError, NoRoom
+from fedquad_flwr.files import write_atomically
 from fedquad_flwr.privacy.cover import cover_cap
 from fedquad_flwr.privacy.pins import Refused
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.messages import BadReply, Reply, Task
+from fedquad_flwr.runs.model_file import model_id
 from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import Tensors, moved
 
@@ -78,11 +82,32 @@ class SiteHost:
     def held_out(self, task: Task, dataset: Dataset) -> np.ndarray:
         """The mask of the images for validation, or else for calibration, as in a simulation."""
         settings, rng = task.cfg.eval, generator(task.cfg.seed, "validation")
-        mask = hold_out(dataset.train.labels, dataset.train.groups, settings.validation, rng)
+        train = dataset.train
+        mask = hold_out(train.labels, train.groups, settings.validation, rng, train.roles)
         if settings.calibrate and settings.calibration_share and not settings.validation:
             holder = self.threshold(task).holder(dataset)
             mask[holder.spare(settings.calibration_share, task.cfg.seed)] = True
         return mask
+
+    def keep_history(self, task: Task, model: bytes) -> None:
+        """Note what its images were to this final model, for a later `model.init`."""
+        path = self._history_file(model_id(model))
+        try:
+            dataset = self.dataset(task)
+            trained = np.flatnonzero(~self.held_out(task, dataset))
+            history = History.after(dataset, trained, self._earlier_history(task))
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            write_atomically(path, history.content())
+        except (FedQuadError, OSError) as error:  # the site has its model all the same
+            log.error("The images that trained this model cannot be noted in %s: %s", path, error)
+
+    def _earlier_history(self, task: Task) -> History | None:
+        """None unless this site took part in the run that `model.init` names."""
+        earlier = task.cfg.model.init_id
+        return History.read(self._history_file(earlier)) if earlier else None
+
+    def _history_file(self, model: str) -> Path:
+        return self.settings.home / "histories" / f"{digest(model, 16)}.npy"
 
     def load_state(self, task: Task, sent: Tensors) -> Tensors:
         if "ticket" not in sent:
@@ -114,9 +139,9 @@ class SiteHost:
             labels="several" if like_others else asked.labels,
             rules=asked.rules,
         )  # fmt: skip
-        if repr(cfg) not in self._loaded:
+        if (key := repr((cfg, task.cfg.model.init_id))) not in self._loaded:
             try:
-                dataset = self._load(cfg)
+                dataset = self._load(cfg, self._earlier_history(task))
                 if cfg.rules == 1 and not self.settings.trusts_server:
                     self._check_old_rules(cfg, dataset)
             except Refusal:
@@ -127,18 +152,18 @@ class SiteHost:
                 log.error("%s", error)
                 raise Refusal("its data cannot be read; the site's log says why") from error
             self._check(task, dataset)
-            self._loaded[repr(cfg)] = dataset
-        return self._loaded[repr(cfg)]
+            self._loaded[key] = dataset
+        return self._loaded[key]
 
-    def _load(self, cfg: DataConfig) -> Dataset:
+    def _load(self, cfg: DataConfig, history: History | None = None) -> Dataset:
         """The run's columns are for the sites that have a manifest, and this one may not."""
         own = replace(cfg, columns=ColumnsConfig(**self.settings.columns))
         if cfg == own or not _has_manifest(cfg):
             room = math.inf if self.settings.trusts_server else room_on_disk(self.settings)
-            return load_dataset(own, room)
+            return load_dataset(own, room, history)
         if not self.settings.trusts_server:
             raise foreign_columns(cfg.columns, self.settings)
-        return load_dataset(cfg)
+        return load_dataset(cfg, history=history)
 
     def _check_old_rules(self, cfg: DataConfig, dataset: Dataset) -> None:
         """They pass over a folder's manifest, whose subfolders may be named for patients."""

@@ -23,6 +23,12 @@ class EarlierModel:
     spec: ModelSpec
     tensors: Tensors  # as in its model file
 
+    @property
+    def _rows(self) -> dict[str, int]:
+        """By name, the classes that it was trained on. An enrolled class has no weights."""
+        trained = self.spec.classes[: self.spec.trained_classes]
+        return {canonical(name): row for row, name in enumerate(trained)}
+
     def calibration(self, target: str) -> dict[str, Any] | None:
         """The `calibration` entry of a run of no rounds, if that keeps the earlier classifier."""
         if target != self.spec.target:
@@ -52,7 +58,7 @@ class EarlierModel:
         parts = ("backbone.",) if self.spec.solved_embedding else ("backbone.", "embedding.")
         tensors = self._fitted(network, parts)
         if network.head is not None and self.spec.readout == "none":
-            tensors |= self._head(network.spec, unreported_afresh=True)
+            tensors |= self._head(network.spec, to_train=True)
         for_clients = packed(network, tensors)
         network.load_state_dict(tensors, strict=False)
         replica.untrained_local = replica.local_weights(replica.device)
@@ -71,8 +77,9 @@ class EarlierModel:
         )  # fmt: skip
         model = initial_replica(spec, seed, like.device.type, like.network.bf16)
         tensors = self._fitted(model.network, ("backbone.", "embedding."))
-        tensors |= self._head(spec, unreported_afresh=False)
+        tensors |= self._head(spec, to_train=False)
         model.network.load_state_dict(tensors, strict=False)
+        model.network.cache = like.network.cache
         return model
 
     def _fitted(self, network: Network, parts: tuple[str, ...]) -> Tensors:
@@ -90,11 +97,11 @@ class EarlierModel:
                 )
         return found
 
-    def _head(self, spec: ModelSpec, unreported_afresh: bool) -> Tensors:
+    def _head(self, spec: ModelSpec, to_train: bool) -> Tensors:
         """A head for `spec`, with the earlier model's row for each class of the same name.
 
         The other rows are 0: the seed's random ones may be those that other classes began with.
-        A class that no client reported is never predicted, unless its row begins afresh.
+        Unless the head is `to_train`, their classes are never predicted.
         """
         if self.spec.target != spec.target:  # the earlier logits would mean something else
             return {}
@@ -109,15 +116,17 @@ class EarlierModel:
         weight, bias = (
             each.new_zeros(len(spec.classes), *each.shape[1:]) for each in (old_weight, old_bias)
         )
-        places = {canonical(name): row for row, name in enumerate(self.spec.classes)}
+        places = self._rows
         for row, name in enumerate(spec.classes):
             old = places.get(name)
-            if old is not None and not (unreported_afresh and old_bias[old] == NEVER):
+            if old is not None and old_bias[old] != NEVER:
                 weight[row], bias[row] = old_weight[old], old_bias[old]
+            elif not to_train:
+                bias[row] = NEVER
         return {"head.weight": weight, "head.bias": bias}
 
     def _describe_classes(self, classes: tuple[str, ...]) -> None:
-        old, now = dict.fromkeys(map(canonical, self.spec.classes)), set(classes)
+        old, now = self._rows, set(classes)
         if new := [name for name in classes if name not in old]:
             log.info("model.init: these classes are new: %s", some(new))
         if absent := [name for name in old if name not in now]:

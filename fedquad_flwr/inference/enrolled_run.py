@@ -1,12 +1,13 @@
 """The folder of a model that was made from another: the model, and where it came from."""
 
 import json
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.files import replacing_together
-from fedquad_flwr.runs.folder import CONFIG, MODEL
+from fedquad_flwr.runs.folder import CONFIG, HISTORY, MODEL
 from fedquad_flwr.runs.identity import data_id_of
 
 ORIGIN = "origin.json"
@@ -23,6 +24,8 @@ def write_folder(folder: Path, model: bytes, run: Path | None) -> None:
     origin = {"run": run and str(run.resolve()), "data_id": run and data_id_of(run)}
     with replacing_together(folder, last=(MODEL,)) as staging:
         (staging / ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
+        if run and (run / HISTORY).is_file():  # for model.init
+            shutil.copyfile(run / HISTORY, staging / HISTORY)
         (staging / MODEL).write_bytes(model)
 
 

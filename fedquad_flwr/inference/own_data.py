@@ -8,10 +8,11 @@ import numpy as np
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.load import load_dataset
+from fedquad_flwr.data.splits.history import History
 from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.inference.model import Model
-from fedquad_flwr.runs.folder import CONFIG, RunFolder
+from fedquad_flwr.runs.folder import CONFIG, INIT_HISTORY, RunFolder
 from fedquad_flwr.runs.identity import data_id_of, simulated_data_id
 
 
@@ -31,7 +32,8 @@ def own_data(model: Model) -> tuple[Dataset, np.ndarray]:
         raise FedQuadError("this run's test images are at its sites: add a PATH of images")
     if cfg.data.cache and not Path(cfg.data.cache).is_dir():  # the run was made elsewhere
         cfg.data.cache = None
-    dataset = load_dataset(replace(cfg.data, size=spec.size, channels=spec.channels))
+    data = replace(cfg.data, size=spec.size, channels=spec.channels)
+    dataset = load_dataset(data, history=History.read(model.run / INIT_HISTORY))
     # With other files, the held-out images could be ones that the model trained on.
     changed = data_id_of(model.run) not in (None, simulated_data_id(cfg, dataset))
     if changed or not len(dataset.test):

@@ -61,7 +61,7 @@ def settings_of(run: Run) -> Settings:
     settings |= {"classes": _listed(run.classes), "sites": _listed(run.site_names)}
     settings["eval.positive_class"] = lookup(run.summary, "binary", "positive")
     settings["data.id"] = run.data_id and "+".join(each[:8] for each in run.data_id.split("+"))
-    settings["model.init_id"] = (run.summary.get("init_id") or "")[:8] or None
+    settings["model.init_id"] = (settings.get("model.init_id") or "")[:8] or None
     if not run.data_id and not is_published(settings):
         settings["data.pixels"] = run.pixel_moments  # the best that is left to tell its data by
     if settings.get("partition.name") == "iid":

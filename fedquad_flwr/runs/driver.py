@@ -12,6 +12,7 @@ from fedquad_flwr.config.keys import filled_in
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.config.unused import refuse_partition_of_sites
 from fedquad_flwr.data.load import load_dataset
+from fedquad_flwr.data.splits.history import History
 from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.deployment.model_transfer import send_model
 from fedquad_flwr.deployment.setup import set_up_deployment
@@ -19,14 +20,14 @@ from fedquad_flwr.errors import CannotResume, FedQuadError, describe
 from fedquad_flwr.federation.local_only import local_only
 from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.server import FinalModel, Server
-from fedquad_flwr.files import replacing_together
+from fedquad_flwr.files import replacing_together, write_atomically
 from fedquad_flwr.methods.build import check_terms
 from fedquad_flwr.queries.messages import Link
 from fedquad_flwr.runs.advice import pretrained_advice
 from fedquad_flwr.runs.checkpoint import Checkpoint
 from fedquad_flwr.runs.earlier_file import keep_copy, read_copy
 from fedquad_flwr.runs.final_model import results_of, save_final_model
-from fedquad_flwr.runs.folder import CONFIG, MODEL, SUMMARY, RunFolder
+from fedquad_flwr.runs.folder import CONFIG, HISTORY, INIT_HISTORY, MODEL, SUMMARY, RunFolder
 from fedquad_flwr.runs.identity import deployed_data_id, simulated_data_id
 from fedquad_flwr.runs.learning import poisoned_to_chance, why_untrained
 from fedquad_flwr.runs.progress import Progress, site_in_words
@@ -85,6 +86,7 @@ class _Run:
     population: Population
     checkpoint: Checkpoint
     server: Server
+    history: History | None = None  # in a simulation on the user's own images
 
     def __init__(self, cfg: Config, link: Link, folder: RunFolder, label: str) -> None:
         self.cfg, self.link, self.folder, self.label = cfg, link, folder, label
@@ -155,9 +157,7 @@ class _Run:
         """Settings that a run has trained with are not called into question."""
         cfg, checkpoint, record = self.cfg, self.checkpoint, self.checkpoint.population
         stored: Any = (checkpoint.state, checkpoint.clients, checkpoint.notes, checkpoint.kept)
-        earlier = None
-        if cfg.model.init:
-            earlier, self.facts["init_id"] = read_copy(self.folder)
+        earlier = read_copy(cfg, self.folder) if cfg.model.init else None
         if not record:
             check_terms(cfg.method)
         if not self.link.simulated:
@@ -166,7 +166,10 @@ class _Run:
             return Server(
                 *set_up_deployment(cfg, self.link, record, earlier), *stored, earlier=earlier
             )
-        split = split_clients(cfg, load_dataset(cfg.data))
+        history = History.read(self.folder.path / INIT_HISTORY)
+        split = split_clients(cfg, load_dataset(cfg.data, history=history))
+        if cfg.data.name == "custom":
+            self.history = History.after(split.dataset, split.train, history)
         if split.by_site and cfg.partition.name != "saved" and not record:
             refuse_partition_of_sites(cfg.partition)
         server = Server(
@@ -246,6 +249,8 @@ class _Run:
         summary = self._summary("finished", **results, seconds=time.perf_counter() - self.started)
         with replacing_together(self.folder.path, last=(MODEL, CONFIG, SUMMARY)) as staging:
             save_final_model(final, staging)
+            if self.history:
+                write_atomically(staging / HISTORY, self.history.content())
             RunFolder(staging).write_config(self.cfg)
             RunFolder(staging).write_summary(summary)
         self.finished = True

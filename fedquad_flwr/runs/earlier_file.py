@@ -1,6 +1,6 @@
 """`model.init`: the settings that follow the earlier model, and the run's own copy of its file."""
 
-import hashlib
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 from fedquad_flwr.config.compose import typed_settings
 from fedquad_flwr.config.keys import flat, with_values
 from fedquad_flwr.config.schema import Config, Job
+from fedquad_flwr.data.splits.history import History
 from fedquad_flwr.errors import CannotResume, FedQuadError
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.models.spec import ModelSpec, names_a_class
-from fedquad_flwr.runs.folder import INIT, RunFolder, model_path
+from fedquad_flwr.runs.folder import HISTORY, INIT, INIT_HISTORY, MODEL, RunFolder, model_path
 
 if TYPE_CHECKING:
     from fedquad_flwr.federation.earlier import EarlierModel
+
+log = logging.getLogger(__name__)
 
 # The earlier weights mean nothing under another value of these.
 _FIXED = ("model.backbone", "model.embedding", "model.unit_length", "data.channels", "model.whiten")
@@ -23,10 +26,10 @@ _FIXED = ("model.backbone", "model.embedding", "model.unit_length", "data.channe
 def with_earlier_model(job: Job) -> Config:
     """The job's settings, with each that nobody chose taken from the earlier model."""
     if not job.cfg.model.init:
-        return job.cfg
-    from fedquad_flwr.runs.model_file import read_weights  # loads PyTorch
+        return with_values(job.cfg, {"model.init_id": None})
+    from fedquad_flwr.runs.model_file import model_id, read_weights  # loads PyTorch
 
-    spec, _ = read_weights(earlier_path(job.cfg))
+    spec, _ = read_weights(path := earlier_path(job.cfg))
     asked, defaults, typed = flat(job.cfg), flat(Config()), typed_settings(job.overrides)
     # A method's file chooses its network too. A data set's file only gives its own shape, and
     # fedquad_plus whitens only for want of a better start.
@@ -45,6 +48,8 @@ def with_earlier_model(job: Job) -> Config:
         del values["data.range"]
     elif any(replace(job.cfg.data, rules=1).conflicts()):  # it asks for what those rules lack
         del values["data.rules"]
+    if spec.range and spec.windows and "data.range" not in typed:
+        values["data.windows"] = True  # which a range would otherwise turn off
     for key in chosen.intersection(_FIXED, values):
         if asked[key] not in (None, values[key]):
             why = f"whose model has {key}={values[key]}"
@@ -53,7 +58,9 @@ def with_earlier_model(job: Job) -> Config:
     cfg = with_values(
         job.cfg, {key: x for key, x in values.items() if key not in chosen or asked[key] is None}
     )
+    cfg.model.init_id = model_id(path.read_bytes())
     cfg.check()
+    _warn_unless_recognised(cfg, spec)
     return cfg
 
 
@@ -65,35 +72,49 @@ def earlier_path(cfg: Config) -> Path:
         raise FedQuadError(f"model.init: {error}") from error
 
 
+def earlier_history(cfg: Config) -> History | None:
+    """That of the model which `model.init` names now, if it lies in a simulation's folder."""
+    if not cfg.model.init or (path := earlier_path(cfg)).name != MODEL:
+        return None
+    return History.read(path.with_name(HISTORY))
+
+
 def keep_copy(cfg: Config, folder: RunFolder) -> None:
     """A run reads the earlier model from its own folder, so it can resume without the original."""
     if cfg.model.init:
         write_atomically(folder.path / INIT, earlier_path(cfg).read_bytes())
+    if history := earlier_history(cfg):
+        write_atomically(folder.path / INIT_HISTORY, history.content())
+    else:  # a run that failed here before its first round may have left one
+        (folder.path / INIT_HISTORY).unlink(missing_ok=True)
 
 
-def read_copy(folder: RunFolder) -> tuple["EarlierModel", str]:
-    """The earlier model, and its `model_id`."""
+def read_copy(cfg: Config, folder: RunFolder) -> "EarlierModel":
     from fedquad_flwr.federation.earlier import EarlierModel
-    from fedquad_flwr.runs.model_file import read_weights
+    from fedquad_flwr.runs.model_file import model_id, read_weights
 
     path = folder.path / INIT
-    if not path.is_file() or folder.summary().get("init_id", found := model_id(path)) != found:
+    if not path.is_file() or cfg.model.init_id not in (None, model_id(path.read_bytes())):
         raise CannotResume(
             f"{path} is missing or damaged: put a copy of the model that this run began with there"
         )
-    return EarlierModel(*read_weights(path)), found
+    return EarlierModel(*read_weights(path))
 
 
-def began_with(folder: RunFolder, cfg: Config) -> bool:
-    """Whether a stored run's earlier model is the one that `model.init` names now."""
-    stored = folder.summary().get("init_id") or (folder.has(INIT) and model_id(folder.path / INIT))
-    return stored == model_id(earlier_path(cfg))
-
-
-def model_id(path: Path) -> str:
-    """What a run knows its earlier model by, since a path may come to hold another."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+def _warn_unless_recognised(cfg: Config, spec: ModelSpec) -> None:
+    """A history knows images by their decoded pixels. Real sites each keep their own."""
+    if cfg.data.name != "custom":  # a published data set has one split
+        return
+    if cfg.data.size != spec.size or (spec.range and tuple(cfg.data.range or ()) != spec.range):
+        why = "they are now decoded at another size or range"
+    elif cfg.data.path and not earlier_history(cfg):
+        why = f"no {HISTORY} lies beside it"
+    else:
+        return
+    log.warning(
+        "The images that trained the model of model.init can't be recognised, since %s. If this "
+        "run tests on any of them, its scores are too high: give a test split of other images", why
+    )  # fmt: skip
 
 
 def _settings_of(spec: ModelSpec) -> dict[str, Any]:

@@ -24,6 +24,7 @@ CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 MODEL, CHECKPOINT, ANALYSIS = "model.safetensors", "checkpoint.safetensors", "analysis.npz"
 CLIENTS = "clients"
 INIT = "init.safetensors"  # a copy of the model that `model.init` names
+HISTORY, INIT_HISTORY = "history.npy", "init_history.npy"  # this model's, and that one's
 _OURS = (CONFIG, METRICS, SUMMARY, MODEL, CHECKPOINT, ANALYSIS, CLIENTS, "report.html")
 
 

@@ -1,5 +1,6 @@
 """model.safetensors: the weights, and in its metadata all that is needed to predict."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,11 @@ def model_bytes(network: Network, centres: Tensor | None, precision: str) -> byt
 def read_spec(path: Path) -> ModelSpec:
     """It builds no network, so it needs no backbone's code."""
     return _read(path)[0]
+
+
+def model_id(content: bytes) -> str:
+    """What a model is known by, since a path may come to hold another."""
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def read_weights(path: Path) -> tuple[ModelSpec, Tensors]:

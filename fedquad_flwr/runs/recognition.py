@@ -12,7 +12,7 @@ from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.data.splits.partition_file import owners_digest
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.runs.earlier_file import began_with
+from fedquad_flwr.runs.earlier_file import earlier_history
 from fedquad_flwr.runs.folder import CHECKPOINT, CONFIG, MODEL, RunFolder
 from fedquad_flwr.runs.identity import data_id_of, simulated_data_id
 
@@ -51,8 +51,6 @@ class StoredRuns:
 
     def _is_same(self, job: Job, folder: RunFolder, stored: Config) -> bool:
         cfg, asked, kept = job.cfg, flat(job.cfg), flat(stored)
-        if cfg.model.init and not began_with(folder, cfg):
-            return False
         # A setting that is left open matches only a run in which it was left open too.
         chosen = folder.summary().get("filled_in", [])
         left_open = {key for key in chosen if asked.get(key) in (None, "auto", "mps")}
@@ -77,6 +75,6 @@ class StoredRuns:
         return folder.population().get("split") == owners_digest(owners)
 
     def _dataset(self, cfg: Config) -> Dataset:
-        if (key := repr(cfg.data)) not in self._datasets:
-            self._datasets[key] = load_dataset(cfg.data)
+        if (key := repr((cfg.data, cfg.model.init))) not in self._datasets:
+            self._datasets[key] = load_dataset(cfg.data, history=earlier_history(cfg))
         return self._datasets[key]

@@ -16,6 +16,7 @@ from fedquad_flwr.data.splits.partition import Split
 from fedquad_flwr.data.splits.partition_file import HELD_OUT
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration
+from fedquad_flwr.evaluation.feature_cache import FeatureCache
 from fedquad_flwr.evaluation.retrieval import Retrieval, retrieval, retrieval_among
 from fedquad_flwr.evaluation.sample_centres import sample_centres
 from fedquad_flwr.evaluation.score import Scores, score
@@ -110,7 +111,8 @@ class PooledScorer(Scorer):
             floor = json.loads(path.read_bytes())
         else:
             with_head = initial_replica(spec, self.cfg.seed, device.type, bf16)
-            with_head.network.cache = model.network.cache
+            # Not the model's cache: under model.init its frozen weights may be others.
+            with_head.network.cache = FeatureCache(self.dataset.folder.parent)
             scores = self._score(with_head, self.split.train, True, asked)
             floor = scores.summary() | {"retrieval": self._retrieval(with_head, scores)}
             with suppress(OSError):  # a shared cache may be read-only

@@ -252,7 +252,8 @@ def test_every_setting_that_holds_free_text_has_been_reviewed():
         "eval.positive_class", "eval.scores", "runtime.ray_address", "data.test_sites",
         "model.init", "model.weights",
     }  # fmt: skip
-    assert set(texts(Config)) == refused_by_name | never_read_at_a_site
+    only_hashed = {"model.init_id"}
+    assert set(texts(Config)) == refused_by_name | never_read_at_a_site | only_hashed
     assert set(texts(type(SPEC))) == {
         "backbone", "classes", "readout", "local_layers", "frozen_layers", "target", "weights",
     }  # fmt: skip

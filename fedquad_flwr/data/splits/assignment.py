@@ -6,6 +6,7 @@ from fedquad_flwr.data.dataset import encoded, rows_by_value, some
 from fedquad_flwr.data.labels import class_counts, with_any
 from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.splits.copies import connected
+from fedquad_flwr.data.splits.history import Role, by_group
 from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.seeds import generator
 
@@ -19,13 +20,16 @@ def rows_by_site(listing: Listing) -> dict[str, np.ndarray]:
 
 
 def assign_splits(
-    listing: Listing, fraction: float, copies: np.ndarray | None = None
+    listing: Listing,
+    fraction: float,
+    copies: np.ndarray | None = None,
+    roles: np.ndarray | None = None,
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None, list[str]]:
     """A mask for "train", "test" and, if there is one, "val"; each row's group; and notes.
 
     `copies` gives for each row the first that holds its picture. Each site is split as if it were
     alone, and with a fixed seed: every run then has the same test set, and a deployment the same
-    as its simulation.
+    as its simulation. `roles` are those that the images had for the model of `model.init`.
     """
     splits = np.array(listing.splits)
     train, val, test = splits == "train", splits == "val", splits == "test"
@@ -37,6 +41,8 @@ def assign_splits(
         groups = np.unique(groups, return_inverse=True)[1]
     by_site, sites = rows_by_site(listing), np.zeros(len(splits), np.int64)
     names = list(by_site)
+    roles = np.zeros(len(splits), np.uint8) if roles is None else roles
+    tied = roles if groups is None else by_group(roles, groups)[groups]  # across sites too
 
     # The rows of sites without a test split: we draw one, or their val split serves as one.
     drawn, by_val = np.zeros(len(splits), bool), np.zeros(len(splits), bool)
@@ -48,7 +54,8 @@ def assign_splits(
             by_val[rows] = val[rows]
         else:
             own = None if groups is None else groups[rows]
-            test[rows] = hold_out(labels[rows], own, fraction, generator(0, "test split"))
+            rng = generator(0, "test split")
+            test[rows] = hold_out(labels[rows], own, fraction, rng, tied[rows], Role.TESTED)
             drawn[rows] = True
     test |= by_val
     if groups is not None:
@@ -72,6 +79,9 @@ def assign_splits(
             notes.append(
                 f"{seen.sum():,} val images are left out: copies of images in other splits"
             )
+    if (seen := (test | val) & (roles == Role.TRAINED)).any():
+        test, val = test & ~seen, val & ~seen
+        notes.append(f"{seen.sum():,} test or val images are left out: model.init trained on them")
     # The val split adds no class to the model, and no client.
     trained, tested = (class_counts(labels[each], len(classes)) > 0 for each in (train, test))
     val &= ~with_any(labels, ~(trained | tested)) & np.isin(sites, sites[train | test])

@@ -51,7 +51,8 @@ class Holder(NamedTuple):
         train, rng = self.dataset.train, generator(seed, "calibration")
         groups = self.rows if train.groups is None else train.groups[self.rows]
         labels = train.labels[self.rows]
-        held = hold_out(labels, groups, share, rng)
+        roles = None if train.roles is None else train.roles[self.rows]
+        held = hold_out(labels, groups, share, rng, roles)
         before, taken = self._class_sizes(self.rows), self._class_sizes(self.rows[held])
         needed = (before - taken < self.least) | (taken > 2 * share * before)
         held &= ~np.isin(groups, groups[held & with_any(labels, needed)])

@@ -3,16 +3,25 @@
 import numpy as np
 
 from fedquad_flwr.data.labels import strata
+from fedquad_flwr.data.splits.history import Role, by_group
 
 
 def hold_out(
-    labels: np.ndarray, groups: np.ndarray | None, fraction: float, rng: np.random.Generator
+    labels: np.ndarray,
+    groups: np.ndarray | None,
+    fraction: float,
+    rng: np.random.Generator,
+    roles: np.ndarray | None = None,
+    at_most: Role = Role.HELD_OUT,
 ) -> np.ndarray:
     """A mask of about `fraction` of each class, made of whole groups.
 
     A group counts toward the rarest class in it. A class of two groups or more ends up on both
     sides, and a class of one group is kept for training. Only the order of labels and groups
     matters, not their values.
+
+    With the `roles` that they had for an earlier model, old and new groups each give their own
+    share, and the old ones only from those whose role was `at_most` this.
     """
     if fraction <= 0 or not len(labels):
         return np.zeros(len(labels), bool)
@@ -22,21 +31,24 @@ def hold_out(
     rarity = class_sizes.argsort(kind="stable").argsort()
     stratum = np.full(len(sizes), len(rarity))
     np.minimum.at(stratum, group, rarity[label])
+    role = np.full(len(sizes), Role.NEW) if roles is None else by_group(roles, group)
+    stratum = 2 * stratum + (role == Role.NEW)
 
     order = rng.permutation(len(sizes))
     order = order[stratum[order].argsort(kind="stable")]
     held = np.zeros(len(sizes), bool)
     for members in np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1):
-        held[members[_fill(sizes[members].tolist(), fraction)]] = True
+        if len(free := members[role[members] <= at_most]):
+            taken = _fill(sizes[free].tolist(), fraction * int(sizes[members].sum()))
+            held[free[taken[: len(members) - 1]]] = True  # never all
     return held[group]
 
 
-def _fill(sizes: list[int], fraction: float) -> list[int]:
-    """Take in turn each group that brings the total nearer to its target: some, but never all."""
-    owed = fraction * sum(sizes)
+def _fill(sizes: list[int], owed: float) -> list[int]:
+    """Take in turn each group that brings the total nearer to what is `owed`, and at least one."""
     taken = []
     for i, size in enumerate(sizes):
         if size < 2 * owed:
             taken.append(i)
             owed -= size
-    return (taken or [sizes.index(min(sizes))])[: len(sizes) - 1]
+    return taken or [sizes.index(min(sizes))]

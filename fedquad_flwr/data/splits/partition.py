@@ -184,8 +184,9 @@ def _held_out(cfg: Config, dataset: Dataset) -> np.ndarray:
     for index in rows_by_value(sites, len(dataset.sites) or 1):
         if len(index):
             groups = None if train.groups is None else train.groups[index]
+            roles = None if train.roles is None else train.roles[index]
             rng = generator(cfg.seed, "validation")  # the same at a real site
-            mask[index] = hold_out(train.labels[index], groups, fraction, rng)
+            mask[index] = hold_out(train.labels[index], groups, fraction, rng, roles)
     if train.groups is not None:  # a patient may have been seen at two sites
         mask = np.isin(train.groups, train.groups[mask])
     if mask.all() or not mask.any():
