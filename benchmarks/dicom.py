@@ -13,12 +13,8 @@ from images import measure
 from pydicom import Dataset, uid
 
 SIZE, DISTINCT_BYTES = 64, 2e8  # further files are links, to spare the disk
-CASES = (  # files, their height and width
-    (1000, (512, 512)),
-    (10_000, (512, 512)),
-    (100, (3000, 2500)),
-    (10, (9500, 7900)),
-)
+USUAL = ((1000, (512, 512)), (100, (3000, 2500)))  # files, their height and width
+TENFOLD = ((10_000, (512, 512)), (100, (9500, 7900)))
 OURS = f"""
 import sys
 from fedquad_flwr.data.load import DataConfig, load_dataset
@@ -59,10 +55,11 @@ def cpu_seconds() -> float:
 
 
 def main() -> None:
-    for count, shape in CASES:
+    for count, shape in USUAL + TENFOLD:
         with tempfile.TemporaryDirectory() as scratch:
             write_files(data := Path(scratch, "data"), count, shape)
-            for name, code in (("FedQuad", OURS), ("pydicom", PLAIN)):
+            jobs = {"FedQuad": OURS} | ({"pydicom": PLAIN} if (count, shape) in USUAL else {})
+            for name, code in jobs.items():
                 before = cpu_seconds()
                 measure(f"{count:,} of {shape}: {name}", code, data, Path(scratch, "cache"))
                 print(f"{'of CPU time':>36} {cpu_seconds() - before:6.1f} s")
