@@ -38,12 +38,14 @@ def rendered(header):
     else:
         values = pixels.apply_modality_lut(values, header)
         extent = black, white = float(values.min()), float(values.max())
+    if header.PhotometricInterpretation == "MONOCHROME1":  # which pydicom leaves to its caller
+        black, white = white, black
     return np.rint((values.astype(float) - black) * 255 / (white - black)).astype(np.uint8), extent
 
 
 def test_pydicoms_samples_match_its_own_rendering():
     compared = 0
-    for path in sorted(SAMPLES.glob("*.dcm")):
+    for path in [*SAMPLES.glob("*.dcm"), *SAMPLES.glob("dicomdirtests/[0-9]*/*/*")]:
         try:
             header = pydicom.dcmread(path)
             expected, extent = rendered(header)
@@ -55,7 +57,7 @@ def test_pydicoms_samples_match_its_own_rendering():
             found = decode(str(path), side, 3 if expected.ndim == 3 else 1, extent)
             assert np.abs(found.squeeze() - np.asarray(square, int)).max() <= 1, path.name
             compared += 1
-    assert compared >= 45
+    assert compared >= 75
 
 
 def shown(path, *how, **more):
