@@ -10,7 +10,7 @@ RUN apt-get update \
 COPY pyproject.toml README.md /tmp/fedquad/
 COPY conf /tmp/fedquad/conf
 COPY fedquad_flwr /tmp/fedquad/fedquad_flwr
-RUN pip install --no-cache-dir "/tmp/fedquad[timm]" && rm -rf /tmp/fedquad
+RUN pip install --no-cache-dir /tmp/fedquad && rm -rf /tmp/fedquad
 
 # The home holds the keys, the runs and the caches, so keep it in a volume.
 RUN useradd --uid 1000 --create-home fedquad
