@@ -78,9 +78,8 @@ def test_a_run_goes_on_after_the_server_restarts(services, undisturbed, number):
 def test_a_run_goes_on_after_the_superlink_crashes(services, undisturbed):
     """A second command follows the run too, as after a lost SSH session."""
     train = under_way(services, "crash")
-    for each in services.supervisor.family():
-        if each.cmdline()[3:4] == ["fedquad_flwr.services.superlink"]:
-            each.kill()
+    module = ["fedquad_flwr.services.superlink"]
+    next(each for each in services.supervisor.family() if each.cmdline()[3:4] == module).kill()
     second = services.train("resume=crash")
     ends_well(train)
     ends_well(second)
