@@ -3,8 +3,9 @@
 import numpy as np
 from PIL import Image
 
+from fedquad_flwr.client.worker import WORK
 from fedquad_flwr.config.compose import compose
-from fedquad_flwr.queries.messages import DirectLink
+from fedquad_flwr.queries.messages import BadReply, DirectLink
 from fedquad_flwr.runs.driver import drive
 from fedquad_flwr.simulation.worker import SimulatedWorker
 
@@ -38,3 +39,17 @@ def simulate(root, output, overrides):
     rehearsal = ["data=custom", f"data.path={root}", "privacy.min_class_count=5"]
     cfg = compose([*rehearsal, f"output={output}", *overrides.split()])
     return drive(cfg, DirectLink(SimulatedWorker(1).handle))
+
+
+def simulate_without(gone, monkeypatch, root, output, overrides):
+    """The model of a simulation in which, by round, the clients of `gone` fail."""
+    train = WORK["train"]
+
+    def train_or_fail(order, client, executor):
+        if client in gone.get(order.task.round, ()):
+            raise BadReply("killed")
+        return (yield from train(order, client, executor))
+
+    monkeypatch.setitem(WORK, "train", train_or_fail)
+    simulate(root, output, overrides)
+    return (output / "model.safetensors").read_bytes()

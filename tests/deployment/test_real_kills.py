@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from real_sites import Services, ends_well, missing_programs
-from site_images import SITES, simulate, write_sites
+from site_images import SITES, simulate_without, write_sites
 
 pytestmark = [
     pytest.mark.slow,
@@ -35,10 +35,5 @@ def test_the_model_is_that_of_the_sites_whose_update_arrived(tmp_path, monkeypat
     assert deaths == ["died confirm 2", "died deal 3", "died reveal 1", "died train 2"]
     run = read_run(tmp_path / "server/run")
     assert {line["round"]: line["clients"] for line in run.lines} == ARRIVED
-
-    def attending(_cfg, _sizes, round_):
-        return ARRIVED[round_], sorted({*range(5)} - {*ARRIVED[round_]})
-
-    monkeypatch.setattr("fedquad_flwr.federation.round.attending", attending)
-    simulate(root, tmp_path / "simulated", f"{OVERRIDES} eval.untrained=false")
-    assert run.model == read_run(tmp_path / "simulated").model
+    gone, overrides = {2: [1], 3: [1]}, f"{OVERRIDES} eval.untrained=false"
+    assert run.model == simulate_without(gone, monkeypatch, root, tmp_path / "sim", overrides)

@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 from filed_sites import connect_filed
 from scipy.stats import chisquare
-from site_images import simulate, write_sites
+from site_images import simulate, simulate_without, write_sites
 
-from fedquad_flwr.client.worker import WORK
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.privacy import masks
 from fedquad_flwr.privacy.keys import KEY_FILE
-from fedquad_flwr.queries.messages import BadReply
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -36,20 +34,6 @@ def killed_in(phase, round_=2):
             reply.details, reply.tensors, reply.error = {}, {}, "killed"
 
     return garble
-
-
-def simulate_without(clients, monkeypatch, root, output, overrides):
-    """The model of a simulation in whose round 2 these clients fail."""
-    train = WORK["train"]
-
-    def train_or_fail(order, client, executor):
-        if order.task.round == 2 and client in clients:
-            raise BadReply("killed")
-        return (yield from train(order, client, executor))
-
-    monkeypatch.setitem(WORK, "train", train_or_fail)
-    simulate(root, output, overrides)
-    return (output / "model.safetensors").read_bytes()
 
 
 def is_uniform(vector):
@@ -82,7 +66,9 @@ def test_after_a_kill_the_model_is_that_of_those_who_arrived(
     near.resume("rounds=3")  # after which the sites must deal again
     assert [line["clients"] for line in near.lines()] == [[*range(5)], arrived, [*range(5)]]
     gone, output = set(range(5)) - set(arrived), tmp_path / "simulated"
-    assert near.model() == simulate_without(gone, monkeypatch, five, output, QUICK + "rounds=3")
+    assert near.model() == simulate_without(
+        {2: gone}, monkeypatch, five, output, QUICK + "rounds=3"
+    )
 
 
 def test_no_quorum_opens_a_sum_of_a_minority(near, five):
