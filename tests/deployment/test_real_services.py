@@ -119,6 +119,45 @@ def test_a_setting_that_names_another_module_runs_only_where_it_is_listed(servic
     assert refusal in " ".join(page.split())
 
 
+OTHER_PROJECT = """
+[project]
+name = "other"
+version = "1.0.0"
+[tool.flwr.app]
+publisher = "other"
+components = { serverapp = "asking:app", clientapp = "answering:app" }
+"""
+ASKING = """
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.serverapp import ServerApp
+
+app = ServerApp()
+
+@app.main()
+def main(grid, context):
+    content = RecordDict({"config": ConfigRecord({"lr": 0.1})})
+    messages = [Message(content, node, "train") for node in grid.get_node_ids()]
+    pending = set(grid.push_messages(messages))
+    while pending:
+        for reply in grid.pull_messages(pending):
+            pending.remove(reply.metadata.reply_to_message_id)
+            print(reply.error.reason, flush=True)
+"""
+
+
+def test_every_site_refuses_another_app_and_stores_none_of_it(services, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(OTHER_PROJECT)
+    (tmp_path / "asking.py").write_text(ASKING)
+    (tmp_path / "answering.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    said = services.flwr(f"run {tmp_path} sites --stream")
+    assert said.count("this message is from another app") == len(SITES), said
+    assert not (tmp_path / "ran").exists()
+    assert list(services.folder.rglob("answering.py"))  # where the server has unpacked it
+    for name in SITES:
+        assert "A message is refused" in services.nodes[name].said
+        assert not list(services.sites[name].folder.rglob("answering.py"))
+
+
 def inner_port(services):
     return json.loads((services.folder / "server.json").read_text())["inner_port"]
 
