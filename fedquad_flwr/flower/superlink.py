@@ -54,6 +54,8 @@ def run_superlink(argv: list[str], wrap: Callable[[ASGIApp], ASGIApp] = lambda a
     with patch.object(sys, "argv", ["flower-superlink", *argv]):
         config = _parse_superlink_lifespan_config()
     os.environ.setdefault("FLWR_SUPEREXEC_TASK_POLL_INTERVAL", "0.5")  # until a run is started
+    # For `keep_all_freed_memory` in a ServerApp, in which Flower has started threads by then.
+    os.environ.setdefault("MALLOC_ARENA_MAX", "1")
     logging.getLogger("flwr").setLevel(logging.WARNING)  # it has a line for each reply
     uvicorn.run(
         wrap(_Shortcut(create_app(config, SuperLinkLifespan))),
