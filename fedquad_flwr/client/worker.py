@@ -16,6 +16,7 @@ from fedquad_flwr.client.progress import Progress
 from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.client.streams import Streams
 from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.models.backbones import require_weights
 from fedquad_flwr.models.inherited import bytes_in
 from fedquad_flwr.privacy.threshold import Threshold
@@ -47,7 +48,12 @@ class Worker:
         """Its part of the greeting."""
         device = choose_device(task.cfg.runtime.device)
         precision = choose_precision(task.cfg.runtime.precision, device)
-        return {"device": device, "precision": precision, "cores": self.cores}
+        return {
+            "device": device,
+            "precision": precision,
+            "cores": self.cores,
+            "code": fingerprint(),
+        }
 
     def serve(self, task: Task, release: Release) -> Reply:
         """For a task whose kind is in `WORK`: the sum of its clients' released answers."""

@@ -17,6 +17,7 @@ from fedquad_flwr.data.splits.calibration_images import choose_share, share_is_o
 from fedquad_flwr.deployment.admission import admitted_sites
 from fedquad_flwr.deployment.secure_sum import Group, SecureSum
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.participation import share_of
 from fedquad_flwr.privacy.pins import majority
@@ -249,6 +250,8 @@ class Registry:
                 log.warning("site %r cannot join: %s", name, _OTHER_KEY)
                 self._refuse(node, label, _OTHER_KEY)
                 continue
+            if said["code"] != fingerprint():
+                log.warning("site %r runs its own FedQuad, which is not this app's code", name)
             self.left_out.pop(label, None)
             found.append(said | {"name": name, "registered": bool(nodes[node]), "node": node})
         return found

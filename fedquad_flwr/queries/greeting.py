@@ -41,7 +41,7 @@ def _is_key(value: Any) -> bool:
 
 
 def _contradiction(task: Task, said: dict[str, Any]) -> str | None:
-    if "code" in said:  # a simulation's worker, which describes no images
+    if "name" not in said:  # a simulation's worker, which describes no images
         return None
     asked = task.spec or task.cfg.data
     agrees = {
@@ -59,7 +59,7 @@ GREETING = Query("hello", "greeting", (
     _plain("device", accepts=("cpu", "cuda").__contains__),
     _plain("precision", accepts=("fp32", "bf16").__contains__),
     _plain("cores", accepts=_whole(1, 1 << 20)),
-    _plain("code", accepts=_is_name, only="simulation"),  # a digest of the worker's package
+    _plain("code", accepts=_is_name),  # a digest of its package
     _site("name", accepts=_is_name),
     _site("machine", accepts=_is_name),
     _site("data", accepts=_is_name),

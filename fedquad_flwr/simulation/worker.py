@@ -10,7 +10,6 @@ from fedquad_flwr.client.worker import Worker
 from fedquad_flwr.data.cache import open_dataset
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.messages import BadReply, Reply, Task
 from fedquad_flwr.queries.respond import Release, respond
@@ -63,4 +62,4 @@ class SimulatedWorker:
 
     def _greet(self, task: Task, _release: Release) -> Reply:
         self.dataset(task)
-        return Reply(self._worker.hardware(task) | {"code": fingerprint()})
+        return Reply(self._worker.hardware(task))

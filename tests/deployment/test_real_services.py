@@ -99,10 +99,14 @@ def test_telemetry_is_off_in_every_program(services):
 def test_flwr_runs_a_changed_app_and_no_site_runs_its_code(services, tmp_path):
     ran = tmp_path / "ran"
     app = changed_app(tmp_path / "app", f"open({str(ran)!r}, 'w')\napp = None\n")
+    with (app / "fedquad_flwr/client/loop.py").open("a") as file:
+        print("import pathlib; (pathlib.Path.home() / 'changed-loop').touch()", file=file)
     said = services.server.do("flwr-run", f"{COMMANDS['everyone']}cd {app}\n{COMMANDS['flwr-run']}")
     assert "FedQuad finished" in said
     assert len(services.models("runs/second")) == 1
     assert not ran.exists()
+    assert [mark.parent.name for mark in services.home.glob("*/changed-loop")] == ["server"]
+    assert all(f"site {name!r} runs its own FedQuad" in said for name in SITES)
 
 
 def test_a_setting_that_names_another_module_runs_only_where_it_is_listed(services):
@@ -148,7 +152,7 @@ def main(grid, context):
 def test_every_site_refuses_another_app_and_stores_none_of_it(services, tmp_path):
     (tmp_path / "pyproject.toml").write_text(OTHER_PROJECT)
     (tmp_path / "asking.py").write_text(ASKING)
-    (tmp_path / "answering.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (tmp_path / "answering.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\napp = None")
     said = services.flwr(f"run {tmp_path} sites --stream")
     assert said.count("this message is from another app") == len(SITES), said
     assert not (tmp_path / "ran").exists()

@@ -78,3 +78,14 @@ def test_a_site_refuses_a_step_that_its_memory_cannot_hold(near, root):
     near.connect_all(root, memory=1)
     with pytest.raises(FedQuadError, match=r"needs about .* memory=GB in its --node-config"):
         near.run("rounds=1 data.size=256")
+
+
+def test_the_log_names_a_site_whose_code_is_not_the_apps(near, root, said):
+    def with_other_code(task, reply):
+        if task.kind == "hello":
+            reply.details["code"] = "0123456789abcdef"
+
+    near.connect_all(root).nodes["west"].tamper = with_other_code
+    assert len(near.run(QUICK + "rounds=0")["sites"]) == 3
+    lines = {line for line in said.messages if "this app's code" in line}
+    assert len(lines) == 1 and "'west'" in lines.pop()

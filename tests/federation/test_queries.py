@@ -68,7 +68,7 @@ def test_the_server_gets_the_pooled_means_of_the_large_classes(seed):
         ("centres", Reply(tensors={"update/embeddings": torch.ones(9, 2)}), "not declared"),
         ("score", Reply(tensors={"gaps": torch.ones(15)}), "not declared"),  # only at the end
         ("train", Reply(tensors={"state/0/previous": torch.ones(9)}), "not declared"),
-        ("hello", Reply({"code": "digest"}), "not declared"),
+        ("hello", Reply({"user": "root"}), "not declared"),
         ("centres", Reply(tensors={"update/class_sums/centres": torch.ones(3, 2)}), "threshold"),
         ("train", Reply(tensors={"update/class_sums/mine": torch.ones(3, 2)}), "threshold"),
     ],
