@@ -10,16 +10,18 @@ from queue import Queue
 from fedquad_flwr.config.compose import Search, typed_settings
 from fedquad_flwr.config.schema import Config, Job
 from fedquad_flwr.config.sweepers import Outcome
+from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.readers.sources import check_path
 from fedquad_flwr.errors import FedQuadError, describe
 from fedquad_flwr.flower.launch import simulate
+from fedquad_flwr.runs.earlier_file import with_earlier_model
 from fedquad_flwr.runs.folder import RunFolder
 from fedquad_flwr.runs.jobs import digest, is_finished, place_in
 from fedquad_flwr.terminal import printable
 
 log = logging.getLogger(__name__)
 
-VALIDATION = 0.1  # the share that is held out, unless eval.validation says
+VALIDATION = 0.1  # the share that is held out, without a val split or eval.validation
 
 
 def run_search(search: Search, argv: list[str]) -> int:
@@ -73,6 +75,8 @@ class _Trials:
         """Called by the sweeper. A run that it has asked for before is not trained again."""
         for job in jobs:
             check_path(job.cfg.data)
+            if job.cfg.data.path and load_dataset(with_earlier_model(job).data).val:
+                continue
             if "eval.validation" not in typed_settings(job.overrides):
                 job.cfg.eval.validation = job.cfg.eval.validation or VALIDATION
             if not job.cfg.eval.validation:
@@ -91,8 +95,10 @@ class _Trials:
         return [self.outcomes[str(cfg.output)] for cfg in runs]
 
 
-def _validation_accuracy(folder: RunFolder) -> float:
+def _validation_accuracy(folder: RunFolder) -> Outcome:
     summary = folder.summary()
     if "validation" not in summary:  # format 1 has it in the line of the model's round
         *_, summary = folder.read_rounds(summary.get("best_round", summary["rounds"]))
+    if summary.get("validation") is None:
+        return FedQuadError("it has too few validation images for a score: raise eval.validation")
     return float(summary["validation"])

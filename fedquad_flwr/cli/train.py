@@ -7,6 +7,7 @@ from fedquad_flwr.cli.sweeper import close_sweep, run_search
 from fedquad_flwr.config.compose import Search, command_line
 from fedquad_flwr.config.schema import Config, Job
 from fedquad_flwr.data.readers.sources import check_path
+from fedquad_flwr.data.splits.validation_images import check_patience
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.flower.launch import simulate
 from fedquad_flwr.runs.jobs import is_finished, place_run, place_sweep
@@ -30,7 +31,7 @@ def main(argv: list[str]) -> int:
 def run_one(job: Job) -> Config:
     """Train, or go on with a run. Returns its settings, with the folder in `output`."""
     if not job.cfg.resume:
-        check_path(job.cfg.data)
+        _check_data(job.cfg)
     cfg = place_run(job, Path.cwd() / "outputs")
     if is_finished(cfg):
         print(printable(f"FedQuad finished already. Results are in {cfg.output}"))
@@ -42,9 +43,14 @@ def run_one(job: Job) -> Config:
     return cfg
 
 
+def _check_data(cfg: Config) -> None:
+    check_path(cfg.data)
+    check_patience(cfg, bool(cfg.eval.validation or cfg.data.path))  # files may have a val split
+
+
 def _sweep(jobs: list[Job]) -> int:
     for job in jobs:
-        check_path(job.cfg.data)
+        _check_data(job.cfg)
     root, runs = place_sweep(jobs, Path.cwd() / "outputs")
     left = [cfg for cfg in runs if not is_finished(cfg)]
     log.info("sweep of %d runs, %d of them finished before", len(runs), len(runs) - len(left))

@@ -233,10 +233,6 @@ class EvalConfig(Section):
         float | None, between(0, 0.5), "held out to calibrate on; null: a tenth, if need be"
     ] = None
 
-    def conflicts(self) -> Iterator[str]:
-        if self.patience and not self.validation:
-            yield "eval.patience stops on a validation split: set eval.validation=0.1"
-
 
 @dataclass
 class RuntimeConfig(Section):

@@ -14,7 +14,7 @@ def describe(dataset: Dataset, least: int) -> Iterator[str]:
     _, size, _, channels = train.pixels.shape
     yield f"Images:  {len(train):,} for training, {len(test):,} for testing"
     if dataset.val:
-        yield f"Val:     {len(dataset.val):,} for calibration"
+        yield f"Val:     {len(dataset.val):,} for validation and calibration"
     if dataset.unseen:
         yield f"Unseen:  {len(dataset.unseen):,} for retrieval, of {some(dataset.unseen_classes)}"
     yield f"Shape:   data.size={size} data.channels={channels}"

@@ -136,6 +136,7 @@ class SiteHost:
             columns=ColumnsConfig(**asdict(asked.columns) | self.settings.columns),
             images=self.settings.images,
             range=list(shape.range) if shape.range else None,
+            windows=task.spec.windows if task.spec else asked.own_windows,
             labels="several" if like_others else asked.labels,
             rules=asked.rules,
         )  # fmt: skip

@@ -23,7 +23,7 @@ WORDS = {
         "classes": "the names of all its classes, however few images they have",
         "train_images": "how many images it trains on",
         "test_images": "how many it tests on",
-        "validation_images": "how many it holds out of training",
+        "validation_images": "how many it validates on",
         "reserved_images": "how many it can check the model's confidence on",
         "spare_images": "how many a held-out tenth would be",
         "size": "the images' size",

@@ -30,7 +30,8 @@ def question_of(task: Task) -> Question:
 def basis_of(task: Task, kind: str) -> str:
     """For a query of this kind in the task's run. It stays the same when the run is resumed."""
     settings = {k: v for k, v in _settings(task).items() if k.startswith(_CHOOSING_IMAGES)}
-    shape = task.spec and (task.spec.classes, task.spec.size, task.spec.channels, task.spec.range)
+    spec = task.spec
+    shape = spec and (spec.classes, spec.size, spec.channels, spec.range, spec.windows)
     return digest(task.details["run"], kind, settings, shape)
 
 

@@ -52,7 +52,7 @@ class Member:
     min_class_count: int
     node: int | None = None
     data: str | None = None  # a digest of its images and labels
-    validation_images: int = 0  # held out of its training images
+    validation_images: int = 0  # its val split, and those that `eval.validation` holds out
     reserved_images: int = 0  # for validation or held out, that it can calibrate on
     key: str | None = None  # the public one, for masks
     single_updates: bool = False  # whether it lets an aggregator see its update
@@ -107,6 +107,8 @@ class Registry:
         size, channels = (max(each[key] for each in found) for key in ("size", "channels"))
         agreed = list(agreed_range(each["range"] for each in found))
         data = replace(self.cfg.data, size=size, channels=channels, range=agreed or None)
+        if agreed:  # a range that was measured leaves DICOM images their own windows
+            data.windows = self.cfg.data.own_windows
         target = "several" if any(each["target"] == "several" for each in found) else "one"
         if (target, data.labels) == ("several", "auto"):
             data.labels = target
@@ -203,7 +205,6 @@ class Registry:
         self.cfg = replace(self.cfg, eval=replace(self.cfg.eval, calibration_share=share))
         for site, images in zip(self.sites, spare, strict=True) if share else ():
             site.train_images -= images
-            site.validation_images += images
             site.reserved_images += images
 
     def _seat(self, site: Member) -> None:

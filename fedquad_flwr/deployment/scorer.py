@@ -72,7 +72,11 @@ class RemoteScorer(Scorer):
         analysis = {f"confusion_{'head' if spec.head else 'centres'}": total["confusion"].numpy()}
         return Evaluation(summary, analysis, train_centres=sent.get("centres"))
 
-    def validate(self, model: Replica) -> float:
+    @property
+    def validates(self) -> bool:
+        return any(site.validation_images for site in self.registry.sites)
+
+    def validate(self, model: Replica) -> float | None:
         sent, details, spec = self._for_everyone(model), {"validation": True}, model.network.spec
         images = {client: site.validation_images for client, site in enumerate(self.registry.sites)}
         total = self._ask(SCORING, images, sent, details, spec=spec).sums

@@ -17,6 +17,7 @@ from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.client.worker import WORK, Worker
 from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.data.splits.calibration_images import TENTH, share_is_open, size_of
+from fedquad_flwr.data.splits.validation_images import validation_images
 from fedquad_flwr.deployment.acceptance import check_task
 from fedquad_flwr.deployment.host import SiteHost
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest
@@ -95,7 +96,7 @@ class Site:
             "target": dataset.target,
             "train_images": len(host.images_of(task, dataset, 0)),
             "test_images": len(dataset.test),
-            "validation_images": int(held_out.sum()),
+            "validation_images": size_of(validation_images(task.cfg, dataset, held_out)),
             "reserved_images": size_of(holder.reserved(held_out)),
             "spare_images": len(spare),
             "min_class_count": threshold.least,
@@ -140,18 +141,20 @@ class Site:
     def _score(self, task: Task, release: Release) -> Reply:
         """Counts on the test or the validation images. The final model is also stored here."""
         dataset, centres = self.host.dataset(task), task.tensors.get("centres")
-        images, index = dataset.test, np.arange(len(dataset.test))
+        chosen, none = [(dataset.test, np.arange(len(dataset.test)))], np.arange(0)
         if task.details.get("validation"):
-            images, index = dataset.train, np.flatnonzero(self.host.held_out(task, dataset))
-        network, embeddings, labels = self._embed(task, images, index)
+            held_out = self.host.held_out(task, dataset)
+            chosen = validation_images(task.cfg, dataset, held_out) or [(dataset.test, none)]
+        networks, *parts = zip(*(self._embed(task, *each) for each in chosen), strict=True)
+        network, (embeddings, labels) = networks[0], map(torch.cat, parts)
         if final := "final" in task.details:
             network.spec = calibration.with_calibration(network.spec, task.details["calibration"])
 
         def counts(threshold: Threshold) -> Tensors:
-            released = threshold.holder(dataset).releasable([(images, index)])
+            released = threshold.holder(dataset).releasable(chosen[:1])  # of the test images
             return metrics.count(
                 classifier(network, centres), network.spec, embeddings, labels, final=final,
-                released=released[0][1] if released else index[:0], min_class_count=threshold.least,
+                released=released[0][1] if released else none, min_class_count=threshold.least,
             )  # fmt: skip
 
         tensors = release(Answer({}, counts)).values

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import calibrated, calibration_error, gap_sums
 from fedquad_flwr.evaluation.classifiers import Classifier, predicted_labels
 from fedquad_flwr.models.spec import ModelSpec
@@ -88,13 +87,14 @@ def summarise(
     return summary
 
 
-def merit(summary: dict[str, Any]) -> float:
-    """What validation goes by, in percent: the accuracy, or with several labels the mean AUROC."""
+def merit(summary: dict[str, Any]) -> float | None:
+    """What validation goes by, in percent: the accuracy, or with several labels the mean AUROC.
+
+    It is None if there were too few images to tell.
+    """
     if "auroc" not in summary:
-        return summary["accuracy"]["head"] or summary.get("centres_accuracy") or 0.0
-    if summary["auroc"]["mean"] is None:
-        raise FedQuadError("no label has enough validation images with it and without it")
-    return 100 * summary["auroc"]["mean"]
+        return summary.get("centres_accuracy", summary["accuracy"]["head"])
+    return None if summary["auroc"]["mean"] is None else 100 * summary["auroc"]["mean"]
 
 
 def confusion(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedquad_flwr.data.dataset import Dataset, Images
 from fedquad_flwr.data.labels import label_sets, strata
+from fedquad_flwr.data.splits.calibration_images import Selection
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import metrics
 from fedquad_flwr.evaluation.classifiers import (
@@ -86,7 +87,7 @@ class Scores:
         embedding = asdict(shape) | {"centre_shift": shift}
         return summary | self._auroc() | {"separation": shape.separation, "embedding": embedding}
 
-    def merit(self) -> float:
+    def merit(self) -> float | None:
         """What validation goes by."""
         return metrics.merit({"accuracy": {"head": self.accuracy()}} | self._auroc())
 
@@ -144,11 +145,11 @@ def score(
     *,
     full: bool,
     scores: Collection[str] = metrics.PROTOCOLS,
-    test: Images | None = None,
+    instead: Selection | None = None,
     test_index: np.ndarray | None = None,
     positive: int = 1,
 ) -> Scores:
-    """Score on `test[test_index]`, by default all the data set's test images.
+    """Score on the data set's test images, on those in `test_index`, or on others `instead`.
 
     `full` adds those of kNN and the probe that are in `scores`, from `dataset.train[train_index]`,
     and the class centres if one of them is or if there is no head. It embeds the test images in
@@ -157,7 +158,8 @@ def score(
     """
     classes, exact = len(dataset.classes), copy.copy(network)
     exact.bf16 = network.bf16 and not full
-    queries, labels = _embedded(exact, dataset.test if test is None else test, test_index)
+    parts = [_embedded(exact, *each) for each in instead or [(dataset.test, test_index)]]
+    queries, labels = map(torch.cat, zip(*parts, strict=True))
     others, centres = {}, None
     if full and dataset.target == "one" and (network.head is None or set(scores) - {"head"}):
         train, train_labels = _embedded(network, dataset.train, train_index)

@@ -28,6 +28,6 @@ class Federation(Server):
     def play(self) -> dict[str, Any]:
         """One round, with its validation if that is due. Returns its line of metrics."""
         line = super().play()
-        if self.population.cfg.eval.validation and self.evaluation_due:
+        if self.scorer.validates and self.evaluation_due:
             line["validation"] = self.validate()
         return line

@@ -58,9 +58,14 @@ class Scorer(ABC):
         and `centres` are those that real sites store with its head.
         """
 
+    @property
     @abstractmethod
-    def validate(self, model: Replica) -> float:
-        """The accuracy on the validation images."""
+    def validates(self) -> bool:
+        """Whether there are validation images: a given val split, or those of `eval.validation`."""
+
+    @abstractmethod
+    def validate(self, model: Replica) -> float | None:
+        """The `metrics.merit` on the validation images."""
 
     @abstractmethod
     def score_personal(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedquad_flwr.client.encoding import Decoder
 from fedquad_flwr.client.transforms import build_transforms
+from fedquad_flwr.data.splits.validation_images import check_patience
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import with_calibration
 from fedquad_flwr.federation.aggregation import check_round_size
@@ -57,6 +58,7 @@ class Server:
             self.population.inherited = self.earlier.load_into(self.replica)
         elif self.population.cfg.model.init:
             raise FedQuadError("model.init needs a run with a folder, as `fedquad train` makes")
+        check_patience(self.population.cfg, self.scorer.validates)
         self.initial = self.replica.weights()
         self.state.weights = self.state.weights or self.initial
         self._whole: dict[int, tuple[Replica, dict[str, int]]] = {}  # of one round, by its number
@@ -117,15 +119,21 @@ class Server:
             self.kept["centres"] = found.test_centres
         return found
 
-    def validate(self) -> float:
-        """The accuracy on the validation images. Early stopping keeps the best weights so far."""
+    def validate(self) -> float | None:
+        """The score on the validation images. Early stopping keeps the best weights so far."""
         state, notes = self.state, self.notes
-        accuracy = self.scorer.validate(self.model(state.weights))
+        merit = self.scorer.validate(self.model(state.weights))
         notes["waited"] = notes.get("waited", 0) + 1
-        if self.population.cfg.eval.patience and accuracy > notes.get("best", -1):
-            notes |= {"best": accuracy, "best_round": state.round, "waited": 0}
-            self.kept |= nest("best", state.weights)
-        return accuracy
+        if self.population.cfg.eval.patience:
+            if merit is None:
+                raise FedQuadError(
+                    "eval.patience needs a label with enough validation images that have it and "
+                    "that lack it: raise eval.validation"
+                )
+            if merit > notes.get("best", -1):
+                notes |= {"best": merit, "best_round": state.round, "waited": 0}
+                self.kept |= nest("best", state.weights)
+        return merit
 
     def final_model(self) -> FinalModel:
         """From the best round under early stopping, else the last. Real sites get their copy."""
@@ -143,7 +151,7 @@ class Server:
         # A solved classifier has an embedding of its own, in which nothing has moved.
         previous = self.kept.get("centres") if model is chosen else None
         evaluation = self.scorer.evaluate(model, True, previous, self._unseen(), centres)
-        if self.population.cfg.eval.validation and model is not chosen:
+        if self.scorer.validates and model is not chosen:
             evaluation.summary["validation"] = self.scorer.validate(model)
         if self.population.spec.local_layers:
             self._add_personal_scores(evaluation.summary)

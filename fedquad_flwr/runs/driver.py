@@ -209,7 +209,7 @@ class _Run:
 
     def _score(self, line: dict[str, Any]) -> FinalModel | None:
         state, notes = self.checkpoint.state, self.checkpoint.notes
-        if self.cfg.eval.validation:
+        if self.server.scorer.validates:
             line["validation"] = self.server.validate()
         # Early stopping may end with an earlier round's model.
         last = state.round == self.cfg.rounds and notes.get("best_round") in (None, state.round)
@@ -236,7 +236,7 @@ class _Run:
             raise CannotResume(cause)
         final = final or self.server.final_model()
         results = results_of(final, self.lines, self.checkpoint.notes) | {"untrained": self.floor}
-        if self.cfg.eval.validation and "validation" not in results:
+        if self.server.scorer.validates and "validation" not in results:
             last = self._lines_of_the_model()[-1] if self.lines else {}
             results["validation"] = last.get("validation") or self.server.scorer.validate(
                 self.server.model(self.checkpoint.state.weights)

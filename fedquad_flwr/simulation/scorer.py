@@ -14,6 +14,7 @@ from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.splits.calibration_images import Selection, size_of
 from fedquad_flwr.data.splits.partition import Split
 from fedquad_flwr.data.splits.partition_file import HELD_OUT
+from fedquad_flwr.data.splits.validation_images import validation_images
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation import calibration
 from fedquad_flwr.evaluation.feature_cache import FeatureCache
@@ -75,9 +76,13 @@ class PooledScorer(Scorer):
         analysis = scores.analysis() | {"split": split.counts}
         return Evaluation(summary, analysis, scores.test_centres, scores.train_centres)
 
-    def validate(self, model: Replica) -> float:
-        held_out: Any = {"test": self.dataset.train, "test_index": self.split.validation}
-        return self._score(model, self.split.train, **held_out).merit()
+    @property
+    def validates(self) -> bool:
+        return bool(self.cfg.eval.validation or self.dataset.val)
+
+    def validate(self, model: Replica) -> float | None:
+        images = validation_images(self.cfg, self.dataset, self.split.owners == HELD_OUT)
+        return self._score(model, self.split.train, instead=images).merit()
 
     def score_personal(
         self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]

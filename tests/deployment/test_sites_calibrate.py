@@ -73,7 +73,7 @@ def test_a_sites_validation_split_spares_everyone_the_tenth(near, root, tmp_path
         "validation images",
         20,
     )
-    [scored] = (r for n, task, r in near.computed if (n.name, task.kind) == ("given", "score"))
+    [scored] = (r for n, task, r in near.computed if n.name == "given" and "final" in task.details)
     assert scored.tensors["images"] == 5  # dogs are a small class there
 
 

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import yaml
 from hydra.core.plugins import Plugins
 
@@ -82,9 +83,18 @@ def test_a_sweep_keeps_the_folder_that_the_first_release_gave_it():
     assert root.name == "sweep_f0eed053"
 
 
+@pytest.mark.parametrize("given", [False, True])
 def test_a_sweeper_gets_validation_accuracy_from_one_simulation(
-    quick, read_run, tmp_path, monkeypatch
+    quick, read_run, tmp_path, monkeypatch, given
 ):
+    """With a `given` val split, it holds no training images out."""
+    if given:
+        rng, arrays = np.random.default_rng(0), {}
+        for split, count in {"train": 200, "val": 31, "test": 29}.items():
+            arrays[f"{split}_images"] = rng.integers(256, size=(count, 8, 8), dtype=np.uint8)
+            arrays[f"{split}_labels"] = np.arange(count) % 2
+        np.savez(tmp_path / "own.npz", **arrays)
+        quick = [*quick, "data=custom", f"data.path={tmp_path}/own.npz"]
     scores, simulations, link = {}, [], DirectLink(SimulatedWorker(2).handle)
     real = Plugins.instantiate_sweeper
 
@@ -112,3 +122,4 @@ def test_a_sweeper_gets_validation_accuracy_from_one_simulation(
     for lr, score in scores.items():
         last = read_run(tmp_path / f"local.lr={lr}").lines[-1]
         assert score == last["validation"] != last["accuracy"]["head"]
+    assert {cfg.eval.validation for cfg in simulations[0]} == {0 if given else 0.1}

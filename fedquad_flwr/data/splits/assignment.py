@@ -94,9 +94,7 @@ def assign_splits(
     if by_val.any():
         notes.append(f"No test split is given{at(by_val)}: the val split serves as one")
     if val.any():
-        notes.append(
-            f"The {val.sum():,} images of the val split{at(val)} are not used to train or test"
-        )
+        notes.append(f"The {val.sum():,} images of the val split{at(val)} serve for validation")
     if train.any() and len(unseen := np.flatnonzero(tested & ~trained)):
         notes.append(f"Warning: only the test split has {some([classes[i] for i in unseen])}")
     if given is not None and len(both := np.intersect1d(given[train], given[test])):
