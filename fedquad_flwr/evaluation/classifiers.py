@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fedquad_flwr.evaluation.enrolled import with_enrolled
+from fedquad_flwr.evaluation.enrolled import Nearness, with_enrolled
 from fedquad_flwr.evaluation.probe import fit_probe
 from fedquad_flwr.evaluation.products import linear
 from fedquad_flwr.evaluation.threads import side_by_side, single_threaded_ops
@@ -29,7 +29,10 @@ def classifier(network: Network, centres: Tensor | None) -> Classifier:
     assert centres is not None
     centres = centres.to(network.mean.device)
     trained: Classifier = network.head or partial(centre_logits, centres=centres)
-    return (lambda z: with_enrolled(trained(z), z, centres, spec)) if spec.enrolled else trained
+    if not spec.enrolled:
+        return trained
+    nearness = Nearness(centres, spec.trained_classes)
+    return lambda z: with_enrolled(trained(z), nearness(z), spec)
 
 
 def headless_labels(

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 
@@ -16,8 +17,8 @@ from fedquad_flwr.data.dataset import canonical, positions, some, sorted_names
 from fedquad_flwr.data.readers.listing import Picture
 from fedquad_flwr.data.readers.sources import own_source
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.evaluation.classifiers import classifier
-from fedquad_flwr.evaluation.enrolled import nearness
+from fedquad_flwr.evaluation.classifiers import centre_logits
+from fedquad_flwr.evaluation.enrolled import Nearness
 from fedquad_flwr.evaluation.geometry import subsample
 from fedquad_flwr.evaluation.sample_centres import sample_centres
 from fedquad_flwr.inference.inputs import Inputs, pictures
@@ -73,7 +74,7 @@ def enrol(model: Model, images: Labelled) -> Model:
         spec,
         classes=classes,
         enrolled=tuple((before + counts)[trained:].tolist()),
-        enrolled_scale=spec.enrolled_scale or _scale(model.network, centres[:trained]),
+        enrolled_scale=_scale(model.network, centres),
     )
     return replace(model, network=network, centres=centres)
 
@@ -110,8 +111,10 @@ def _from_training_images(model: Model) -> Tensor:
 
 def _with_room(network: Network, classes: int) -> Network:
     """A copy whose head has rows of zeros for so many more classes, which it doesn't decide."""
-    network = copy.deepcopy(network)
-    if head := network.head:
+    network = copy.copy(network)  # the other layers are shared, since nothing changes them
+    network._modules = network._modules.copy()
+    if head := copy.deepcopy(network.head):
+        network.head = head
         head.weight = nn.Parameter(nn.functional.pad(head.weight, (0, 0, 0, classes)))
         head.bias = nn.Parameter(nn.functional.pad(head.bias, (0, classes)))
         head.out_features += classes
@@ -120,11 +123,13 @@ def _with_room(network: Network, classes: int) -> Network:
 
 def _scale(network: Network, centres: Tensor) -> float:
     """How many logits a unit of cosine is worth, going by the trained classes' own centres."""
-    present = (~centres[:, 0].isnan()).nonzero()[:, 0]
+    trained = network.spec.trained_classes
+    present = (~centres[:trained, 0].isnan()).nonzero()[:, 0]
     some_centres = centres[present[subsample(len(present), SCALED_ON)]]
-    logits = classifier(network, centres)(some_centres)[:, present]
-    cosines = nearness(some_centres, centres, len(centres))[:, present]
+    classify = network.head or partial(centre_logits, centres=centres)
+    logits = classify(some_centres)[:, present]
+    cosines = Nearness(centres, trained)(some_centres)[:, present]
     lags = [(each.amax(1, keepdim=True) - each).sum() for each in (logits, cosines)]
     if not (scale := float(lags[0] / lags[1])) > 0:
         raise FedQuadError("this model tells no two classes apart, so nothing can be added to it")
-    return scale
+    return float(f"{scale:.3g}")

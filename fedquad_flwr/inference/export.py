@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import calibrated
-from fedquad_flwr.evaluation.enrolled import with_enrolled
+from fedquad_flwr.evaluation.enrolled import Nearness, with_enrolled
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.inference.model import Model
 from fedquad_flwr.objectives.targets import TARGETS
@@ -26,6 +26,9 @@ class _Classifier(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.network, self.centres = model.network, model.centres
+        spec, self.nearness = model.network.spec, None
+        if spec.enrolled and model.centres is not None:
+            self.nearness = Nearness(model.centres, spec.trained_classes)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         embedding = self.network(pixels)
@@ -35,9 +38,8 @@ class _Classifier(nn.Module):
             assert self.centres is not None
             squares = (embedding[:, None] - self.centres).square().sum(2)
             logits = -squares.masked_fill(self.centres[:, 0].isnan(), torch.inf)
-        if self.network.spec.enrolled:
-            assert self.centres is not None
-            logits = with_enrolled(logits, embedding, self.centres, self.network.spec)
+        if self.nearness:
+            logits = with_enrolled(logits, self.nearness(embedding), self.network.spec)
         logits = calibrated(logits, self.network.spec)
         target = TARGETS[self.network.spec.target]
         return target.predict(logits), target.probabilities(logits), embedding

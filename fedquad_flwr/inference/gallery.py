@@ -9,7 +9,7 @@ import numpy as np
 
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.inference.embedding_cache import cached_embeddings
-from fedquad_flwr.inference.inputs import Inputs, pictures
+from fedquad_flwr.inference.inputs import Inputs
 from fedquad_flwr.inference.stored_embeddings import holds_embeddings, load_embeddings
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Gallery:
         """`search` as a stream. Unreadable queries are named in one error at its end."""
         if k < 1:
             raise FedQuadError(f"k must be 1 or more, not {k}")
-        batches = self.model.embedded(pictures(queries, self.model.network.spec.channels))
+        batches = self.model.embeddings(queries)
         return (each for names, z in batches for each in self._matches(names, z.cpu().numpy(), k))
 
     def _matches(self, names: list[str], embeddings: np.ndarray, k: int) -> Iterator[Match]:

@@ -21,7 +21,7 @@ from fedquad_flwr.data.readers.listing import Picture
 from fedquad_flwr.data.splits.calibration_images import FEWEST
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import calibrated
-from fedquad_flwr.evaluation.classifiers import classifier
+from fedquad_flwr.evaluation.classifiers import Classifier, classifier
 from fedquad_flwr.evaluation.embed import GPU_PIXELS
 from fedquad_flwr.inference.enrolled_run import trained_in, write_folder
 from fedquad_flwr.inference.fast_path import embed_soon, for_prediction
@@ -103,8 +103,8 @@ class Model:
         self.check_classifier()
         if top < 1:
             raise FedQuadError(f"top must be 1 or more, not {top}")
-        batches = self.embedded(pictures(images, self.network.spec.channels))
-        return (each for names, z in batches for each in self._answers(names, z, top))
+        batches = self.embeddings(images)
+        return (each for names, z in batches for each in self.answers_for(names, z, top))
 
     def gallery(self, source: Inputs, exact: bool = False) -> Gallery:
         """Images, or a file of `fedquad embed`, made ready to `search`."""
@@ -129,16 +129,26 @@ class Model:
         """The images' paths, and their float32 embeddings as rows."""
         paths: list[str] = []
         rows = [np.empty((0, self.network.spec.embedding), np.float32)]
-        for names, embeddings in self.embedded(pictures(images, self.network.spec.channels)):
+        for names, embeddings in self.embeddings(images):
             paths += names
             rows.append(embeddings.cpu().numpy())
         return paths, np.concatenate(rows)
 
+    def embeddings(self, images: Inputs) -> Iterator[tuple[list[str], Tensor]]:
+        """`embed` as a stream of batches. An array that needs no decoding skips it."""
+        spec, step = self.network.spec, self._batch
+        ready = (np.uint8, (spec.size, spec.size, spec.channels))
+        if not isinstance(images, np.ndarray) or (images.dtype, images.shape[1:]) != ready:
+            return self.embedded(pictures(images, spec.channels))
+        parts = (range(len(images))[start : start + step] for start in range(0, len(images), step))
+        return (
+            ([f"image {row}" for row in rows], embed_soon(self._fast, images[list(rows)]))
+            for rows in parts
+        )
+
     def embedded(self, images: Iterable[Picture]) -> Iterator[tuple[list[str], Tensor]]:
         """Names and embeddings, a batch at a time, while the next batches are decoded."""
         spec = self.network.spec
-        # Enough to fill a GPU, or to give every core some.
-        enough = max(GPU_PIXELS // max(spec.size, 16) ** 2, 16 * torch.get_num_threads())
         names: list[str] = []
         waiting: list[np.ndarray] = []
         unreadable = None
@@ -147,7 +157,7 @@ class Model:
             for batch in with_progress(batches, None, "Reading"):
                 names += batch.names
                 waiting.append(batch.pixels)
-                if len(names) >= enough:
+                if len(names) >= self._batch:
                     yield names, embed_soon(self._fast, np.concatenate(waiting))
                     names, waiting = [], []
         except FedQuadError as error:
@@ -160,7 +170,7 @@ class Model:
     @torch.no_grad()
     def logits(self, embeddings: Tensor) -> Tensor:
         """By the head, or without one by nearness to the class centres; calibrated if it can be."""
-        return calibrated(classifier(self.network, self.centres)(embeddings), self.network.spec)
+        return calibrated(self._classify(embeddings), self.network.spec)
 
     def check_classifier(self) -> None:
         if self.network.head is None and (self.centres is None or self.centres.isnan().all()):
@@ -178,9 +188,18 @@ class Model:
                 "more images that it doesn't train on. Train it with eval.calibration_share=0.1"
             )
 
+    @property
+    def _batch(self) -> int:
+        """Enough images to fill a GPU, or to give every core some."""
+        return max(GPU_PIXELS // max(self.network.spec.size, 16) ** 2, 16 * torch.get_num_threads())
+
     @cached_property
     def _fast(self) -> Network:
         return for_prediction(self.network)
+
+    @cached_property
+    def _classify(self) -> Classifier:
+        return classifier(self.network, self.centres)
 
     def _probabilities(self, images: Inputs) -> Iterator[tuple[list[str], np.ndarray]]:
         """In float64, where near-certain images don't tie."""
@@ -188,12 +207,13 @@ class Model:
         spec = self.network.spec
         return (
             (names, TARGETS[spec.target].probabilities(self.logits(z).double()).cpu().numpy())
-            for names, z in self.embedded(pictures(images, spec.channels))
+            for names, z in self.embeddings(images)
         )
 
     @torch.no_grad()
-    def _answers(self, names: list[str], embeddings: Tensor, top: int) -> Iterator[Answer]:
-        raw, spec = classifier(self.network, self.centres)(embeddings), self.network.spec
+    def answers_for(self, names: list[str], embeddings: Tensor, top: int = 1) -> Iterator[Answer]:
+        """`answers` for images that are embedded already."""
+        raw, spec = self._classify(embeddings), self.network.spec
         logits = calibrated(raw, spec)
         if top == 1:  # which needs no sorting
             best = logits.argmax(1, keepdim=True)
