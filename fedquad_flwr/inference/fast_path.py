@@ -6,30 +6,32 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import max_pool2d
 from torch.nn.utils import fuse_conv_bn_weights
 
 from fedquad_flwr.evaluation.embed import LARGEST_BATCH, embed
 from fedquad_flwr.models.cnn import PaperCNN, Prepared
-from fedquad_flwr.models.kernels.cpu_block import Patches, first_block, relu_pool
+from fedquad_flwr.models.kernels.cpu_block import relu_pool
 from fedquad_flwr.models.kernels.winograd import WinogradConv
 from fedquad_flwr.models.network import Network
 
+PACKED_FOR = 512  # rows in a product, about as many as a batch has tokens
 FEW = 16  # images; fewer can't be dealt evenly to the cores
 
 
 def for_prediction(network: Network) -> Network:
     """A network in evaluation mode that shares the weights, and gives the same within rounding."""
     backbone: Any = network.eval().backbone
-    if type(backbone) is PaperCNN and network.mean.is_cpu and not network.bf16:
+    on_onednn = network.mean.is_cpu and not network.bf16 and torch.backends.mkldnn.is_available()
+    if type(backbone) is PaperCNN and on_onednn:
         return _with(network, "backbone", _FoldedCNN(backbone))
-    if network.spec.backbone.startswith("timm/") and _reads_only_class_token(backbone):
-        for layer in backbone.blocks.modules():
-            if isinstance(layer, nn.Linear):  # the same values, in the order that a CPU reads best
-                layer.weight.data = layer.weight.data.T.contiguous().T
+    if not network.spec.backbone.startswith("timm/"):
+        return network
+    if _reads_only_class_token(backbone):
         blocks = nn.Sequential(*backbone.blocks[:-1], _ClassTokenBlock(backbone.blocks[-1]))
-        return _with(network, "backbone", _with(backbone, "blocks", blocks)).eval()
-    return network
+        backbone = _with(backbone, "blocks", blocks)
+    if on_onednn:
+        backbone = _with_packed_layers(backbone)
+    return _with(network, "backbone", backbone).eval()
 
 
 @torch.no_grad()
@@ -41,25 +43,27 @@ def embed_soon(network: Network, pixels: np.ndarray) -> Tensor:
 
 
 class _FoldedCNN(PaperCNN):
-    """BatchNorm is folded into the two large convolutions, which are Winograd's."""
+    """BatchNorm is folded into the convolutions, and the two large ones are Winograd's."""
 
     @torch.no_grad()
     def __init__(self, cnn: Any) -> None:
         nn.Module.__init__(self)
-        self.cnn = cnn
-        self.second, self.third = (
-            WinogradConv(*_folded(conv, norm))
-            for conv, norm in ((cnn.conv2, cnn.norm2), (cnn.conv3, cnn.norm3))
-        )
+        self.first = _folded(cnn.conv1, cnn.norm1)
+        self.second = WinogradConv(*_folded(cnn.conv2, cnn.norm2), pool=True)
+        self.third = WinogradConv(*_folded(cnn.conv3, cnn.norm3), pool=False)
         self.eval()
 
+    @staticmethod
+    def prepare(images: Tensor, bf16: bool) -> Tensor:
+        return images
+
     def maps(self, images: Prepared) -> tuple[Tensor, Tensor, Tensor]:
-        if not isinstance(images, Patches):  # a size that is no multiple of four
-            first = max_pool2d(self.cnn.norm1(self.cnn.conv1(images)), 2).relu_()
-            second = max_pool2d(self.second(first), 2).relu_()
-        else:
-            first = first_block(images, self.cnn.conv1, self.cnn.norm1)
-            second = relu_pool(self.second(first))
+        wide = torch.ops.mkldnn._convolution_pointwise(
+            images, *self.first, [1, 1], [1, 1], [1, 1], 1, "none", [], ""
+        )
+        height, width = (side - side % 2 for side in wide.shape[2:])
+        first = relu_pool(wide[:, :, :height, :width])
+        second = self.second(first).relu_()
         return first, second, self.third(second).relu_()
 
 
@@ -79,6 +83,40 @@ class _ClassTokenBlock(nn.Module):
         block = self.block
         first = (tokens + block.ls1(block.attn(block.norm1(tokens))))[:, :1]
         return first + block.ls2(block.mlp(block.norm2(first)))
+
+
+class _PackedLinear(nn.Module):
+    """A linear layer on oneDNN, with its weights in the order that the CPU reads best."""
+
+    def __init__(self, layer: nn.Linear, gelu: bool = False) -> None:
+        super().__init__()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), PACKED_FOR)
+        self.offset = None if layer.bias is None else layer.bias.detach()
+        self.then = ("gelu", [], "none") if gelu else ("none", [], "")
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(
+            rows.contiguous(), self.packed, self.offset, *self.then
+        )
+
+
+def _with_packed_layers(module: Any) -> Any:
+    """A copy with the layers of timm's plain attention and MLP packed. Others may read weights."""
+    from timm.layers import Attention, Mlp
+
+    module = copy.copy(module)
+    parts = {name: _with_packed_layers(part) for name, part in module.named_children()}
+    if type(module) in (Attention, Mlp):
+        gelu = (
+            type(module) is Mlp and type(module.act) is nn.GELU and module.act.approximate == "none"
+        )
+        for name, part in module._modules.items():
+            if type(part) is nn.Linear:
+                parts[name] = _PackedLinear(part, gelu and name == "fc1")
+        if gelu and isinstance(parts["fc1"], _PackedLinear):
+            parts["act"] = nn.Identity()
+    module._modules = module._modules | parts
+    return module
 
 
 def _reads_only_class_token(backbone: Any) -> bool:

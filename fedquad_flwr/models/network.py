@@ -71,7 +71,8 @@ class Network(nn.Module):
         """The backbone's input. It doesn't depend on the weights, so it may serve many steps."""
         images = self.normalised(pixels)
         whole_cnn = self.spec.backbone == "cnn" and not self.spec.frozen_layers
-        return PaperCNN.prepare(images, self.bf16) if whole_cnn else images
+        backbone: Any = self.backbone
+        return backbone.prepare(images, self.bf16) if whole_cnn else images
 
     def features(self, prepared: Any, wide: bool = False) -> Tensor:
         """The backbone's output. `wide` asks the paper's network for its quadrants."""

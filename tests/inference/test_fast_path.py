@@ -13,11 +13,13 @@ from fedquad_flwr.models.spec import ModelSpec
 @pytest.mark.parametrize("seed", range(8))
 def test_winograd_is_a_convolution_at_any_size(seed):
     torch.manual_seed(seed)
-    count, inputs, outputs, height, width = torch.randint(1, 12, (5,)).tolist()
+    count, inputs, outputs, height, width = torch.randint(2, 12, (5,)).tolist()
     x, bias = torch.randn(count, inputs, height, width), torch.randn(outputs)
     weight = torch.randn(outputs, inputs, 3, 3)
     expected = torch.conv2d(x.double(), weight.double(), bias.double(), padding=1)
-    assert (WinogradConv(weight, bias)(x) - expected).norm() < 1e-5 * expected.norm()
+    for pool, each in ((False, expected), (True, torch.max_pool2d(expected, 2))):
+        found = WinogradConv(weight, bias, pool)(x)
+        assert found.shape == each.shape and (found - each).norm() < 1e-5 * each.norm()
 
 
 @pytest.mark.parametrize(
@@ -44,4 +46,6 @@ def test_a_model_embeds_as_its_network_does(backbone, size, readout):
     for count in (1, 20):
         found = model.embed(pixels[:count])[1]
         assert np.linalg.norm(found - expected[:count]) < 1e-5 * np.linalg.norm(expected[:count])
+    ready, decoded = model.embed(pixels[::-1]), model.embed(list(pixels[::-1]))
+    assert ready[0] == decoded[0] and np.array_equal(ready[1], decoded[1])
     assert Model(network, None).embedding_id == before

@@ -20,25 +20,41 @@ def _at_points(terms: int) -> Tensor:
 
 
 class WinogradConv(nn.Module):
-    """`conv2d(x, weight, bias, padding=1)` in fp32, with the channels last."""
+    """`conv2d(x, weight, bias, padding=1)` in fp32, and with `pool` then 2x2 max pooling.
 
-    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+    It needs oneDNN. The small products are NumPy's, whose BLAS has kernels for their size.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor, pool: bool) -> None:
         super().__init__()
         outputs, inputs = weight.shape[:2]
-        filters = _at_points(3) @ weight.double().permute(2, 3, 1, 0).reshape(9, -1)
-        self.filters, self.bias = filters.view(-1, inputs, outputs).float(), bias
-        self.into = _at_points(TILE).inverse().T.float().contiguous()
-        self.back = _at_points(STEP).T.float().contiguous()
+        filters = _at_points(3) @ weight.double().permute(2, 3, 0, 1).reshape(9, -1)
+        # The products at all the points are one 1x1 convolution, with a group for each point.
+        self.settings = ([0, 0], [1, 1], [1, 1], TILE**2)  # padding, stride, dilation, groups
+        self.filters = torch.ops.mkldnn._reorder_convolution_weight(
+            filters.float().view(-1, inputs, 1, 1), *self.settings, [1, TILE**2 * inputs, 1, 256]
+        )
+        self.bias, self.pool, self.outputs = bias, pool, outputs
+        self.into = _at_points(TILE).inverse().T.float().contiguous().numpy()
+        self.back = _at_points(STEP).T.float().contiguous().numpy()
 
     def forward(self, x: Tensor) -> Tensor:
         count, inputs, height, width = x.shape
         padded = pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % STEP, 1, 1 + -height % STEP))
-        tiles = padded.unfold(1, TILE, STEP).unfold(2, TILE, STEP).permute(4, 5, 0, 1, 2, 3)
-        rows, columns = tiles.shape[3:5]
-        spread = (self.into @ tiles.reshape(TILE**2, -1)).view(TILE**2, -1, inputs)
-        found = self.back @ torch.bmm(spread, self.filters).view(TILE**2, -1)
-        found = found.view(STEP, STEP, count, rows, columns, -1).permute(2, 3, 0, 4, 1, 5)
+        tiles = padded.unfold(1, TILE, STEP).unfold(2, TILE, STEP).permute(0, 1, 2, 4, 5, 3)
+        rows, columns = tiles.shape[1:3]
+        spread = torch.from_numpy(self.into @ tiles.reshape(-1, TILE**2, inputs).numpy())
+        in_a_row = spread.reshape(1, 1, -1, TILE**2 * inputs).permute(0, 3, 1, 2)
+        products = torch.ops.mkldnn._convolution_pointwise(
+            in_a_row, self.filters, None, *self.settings, "none", [], ""
+        )
+        products = products.permute(0, 2, 3, 1).reshape(-1, TILE**2, self.outputs)
+        found = torch.from_numpy(self.back @ products.numpy())
+        found = found.view(count, rows, columns, STEP, STEP, -1).transpose(2, 3)
+        if self.pool:
+            found = torch.maximum(found[:, :, 0::2], found[:, :, 1::2])
+            found = torch.maximum(found[..., 0::2, :], found[..., 1::2, :])
+            height, width = height // 2, width // 2
         # Adding the bias also puts the tiles' pixels in their places.
         result = torch.add(found, self.bias, out=x.new_empty(found.shape))
-        result = result.view(count, rows * STEP, columns * STEP, -1)[:, :height, :width]
-        return result.permute(0, 3, 1, 2)
+        return result.flatten(3, 4).flatten(1, 2)[:, :height, :width].permute(0, 3, 1, 2)
