@@ -15,7 +15,7 @@ from fedquad_flwr.runs.model_file import read_spec
 from fedquad_flwr.runs.preflight import preflight
 
 # No ReLU or pooling, at whose kinks rounding would let two ways of training part.
-SMOOTH = ("model.backbone=odd_nets.Smooth", "eval.scores=[head]")
+SMOOTH = ("model.backbone=odd_nets.Smooth", "eval.scores=[head]", "runtime.precision=fp32")
 SGD = ("local.optimizer=sgd", "local.lr=0.05", "local.momentum=0", "local.weight_decay=0")
 
 
