@@ -24,6 +24,7 @@ from fedquad_flwr.flower.private_names import USED_BY_THE_OPERATOR, check_privat
 MOST_RUNS = 1000  # of one SuperLink, the newest that are looked at
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 PREFIX = re.compile(r"^INFO *: {6}")
+FLOWERS_OWN = ("Start `flwr-serverapp` process", "Successfully installed fedquad to ")
 
 # The app that `fedquad server` submits only names the installed FedQuad, so it needs no checkout.
 PROJECT = f"""
@@ -128,7 +129,8 @@ class Control:
                 for part in self._client.StreamLogs(request):
                     request.after_timestamp = part.latest_timestamp
                     *lines, rest = (rest + part.log_output).split("\n")
-                    yield from (PREFIX.sub("", COLOUR.sub("", line)) for line in lines)
+                    plain = (PREFIX.sub("", COLOUR.sub("", line)) for line in lines)
+                    yield from (line for line in plain if not line.startswith(FLOWERS_OWN))
 
     def _nodes_ever(self) -> list[Any]:
         with _asking():
