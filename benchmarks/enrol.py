@@ -7,6 +7,7 @@ enrolled images are drawn from the training split, and all scores are on the tes
 """
 
 import argparse
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -108,6 +109,7 @@ def main() -> None:
     rows = {}
     for first in range(count := len(data.classes)):
         pair = (first, (first + 1) % count)
+        gc.collect()  # the last run's networks
         model = trained(args.overrides, without(data, pair))
         rows[", ".join(data.classes[each] for each in pair)] = scores(
             model, data, pair, args.shots, args.draws

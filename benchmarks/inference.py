@@ -25,7 +25,6 @@ from fedquad_flwr.hardware import cores
 from fedquad_flwr.inference import Model, load
 from fedquad_flwr.inference.export import export_onnx
 from fedquad_flwr.inference.index import Index
-from fedquad_flwr.inference.stored_embeddings import save_embeddings
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.spec import ModelSpec
 
@@ -72,10 +71,13 @@ def clustered(rows: int, width: int) -> np.ndarray:
 def search(name: str, folder: Path, rows: int, clock: Callable[[], float]) -> list[object]:
     model, (_, width, size, _) = made(name, folder), MODELS[name]
     queries, points = np.split(clustered(QUERIES + rows, width), [QUERIES])
-    save_embeddings(folder / "gallery.npz", model, [f"{row}.jpg" for row in range(rows)], points)
-    exact, started = Index(points, exact=True), clock()
+    paths = [f"{row}.jpg" for row in range(rows)]
+    np.savez(folder / "gallery.npz", paths=paths, embeddings=points, model=model.embedding_id)
+    queries, started = queries.copy(), clock()
+    del points  # so that only the gallery's copy takes memory
     gallery = model.gallery(folder / "gallery.npz")
     loading = clock() - started
+    exact = Index(gallery.embeddings, exact=True)
     pairs = zip(gallery.index.nearest(queries, K), exact.nearest(queries, K), strict=True)
     recall = np.mean([np.isin(true, found) for (found, _), (true, _) in pairs])
     times = (
