@@ -181,6 +181,7 @@ class ModelConfig(Section):
         one_of("none", "head", "plain", "mirrored"),
         "end with a classifier solved from sums; head keeps the embedding",
     ] = "none"
+    own_heads: Annotated[bool, "a site keeps a head of its own if that validates better"] = False
 
     def conflicts(self) -> Iterator[str]:
         if self.whiten and (self.backbone != "cnn" or self.frozen):
@@ -309,6 +310,8 @@ class Config(Section):
                 yield f"{local}, so only its last round is scored: leave eval.patience out"
             if self.eval.local_only:
                 yield f"{local}, but a client alone shares none: run eval.local_only with fedavg"
+            if self.model.own_heads:
+                yield f"{local}, so each site has its own model already: leave model.own_heads out"
             if self.aggregator != "mean":
                 yield f"{local}, whose final mean aggregator={self.aggregator} cannot guard"
 

@@ -19,6 +19,7 @@ from fedquad_flwr.data.readers.manifests.columns import NeedsManifest
 from fedquad_flwr.data.readers.sources import find_source
 from fedquad_flwr.data.splits.history import History
 from fedquad_flwr.data.splits.holdout import hold_out
+from fedquad_flwr.data.splits.tested_sites import WHOLE, is_named
 from fedquad_flwr.deployment.acceptance import foreign_columns, out_of_room, room_on_disk
 from fedquad_flwr.deployment.masking import Masking
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest, for_the_server
@@ -44,8 +45,13 @@ class SiteHost:
     def __init__(self, settings: SiteSettings) -> None:
         self.settings, self.storage = settings, SiteStorage(settings.output)
         self.id = digest(f"{socket.gethostname()}{settings.data_path}")
+        self.name = settings.name or f"site-{self.id}"
         self.masking, self.lost_state = Masking(settings), False
         self._loaded: dict[str, Dataset] = {}
+
+    def is_tested(self, task: Task) -> bool:
+        """Whether it is only tested on. The server says so, if it has a name for this site."""
+        return bool(task.details.get("tested", is_named(self.name, task.cfg.data.test_sites)))
 
     def threshold(self, task: Task) -> Threshold:
         """Only the site's operator can have it train on classes under the threshold."""
@@ -75,7 +81,7 @@ class SiteHost:
 
     def images_of(self, task: Task, dataset: Dataset, client: int) -> np.ndarray:
         index, least = np.flatnonzero(~self.held_out(task, dataset)), self.threshold(task).least
-        if len(index) < least:
+        if len(index) < least and not self.is_tested(task):
             raise Refusal(f"it has fewer than {least} training images")
         return index
 
@@ -139,6 +145,7 @@ class SiteHost:
             windows=task.spec.windows if task.spec else asked.own_windows,
             labels="several" if like_others else asked.labels,
             rules=asked.rules,
+            test_sites=WHOLE if self.is_tested(task) else [],
         )  # fmt: skip
         if (key := repr((cfg, task.cfg.model.init_id))) not in self._loaded:
             try:
@@ -178,7 +185,8 @@ class SiteHost:
             raise Refusal("its images have several labels each, as no site's had before round 1")
         if task.cfg.data.columns.label and "label" not in self.settings.columns:
             # Class names are sent, so a server could ask for a column of patients' names.
-            sizes = class_counts(dataset.train.labels, len(dataset.classes))
+            images = dataset.test if self.is_tested(task) else dataset.train
+            sizes = class_counts(images.labels, len(dataset.classes))
             if np.median(sizes) < self.threshold(task).least:
                 raise Refusal(
                     "most values in data.columns.label are too rare to be sent as classes: "

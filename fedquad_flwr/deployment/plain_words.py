@@ -66,6 +66,7 @@ WORDS = {
         "class_sums": "the model's description of each class's mean image",
         "class_counts": "each class's share of its images",
         "products": "how the model's descriptions of its images vary together",
+        "noise": "a sample of the noise that it adds to those, if its images are few",
     }),
     "local_layers": Words("To average the layers that each site has trained for itself", {
         "local/parameters": "those layers",
@@ -94,6 +95,12 @@ WORDS = {
     }),
     "personal": Words("To test the site's personal model", {
         "right": "how many test images it gets right",
+    }),
+    "own_head": Words("To choose between the shared last layer and its own, which it keeps", {
+        "validation_images": "the number of images that the choice rests on",
+        "own": "how many its own layer gets right",
+        "federated": "how many the shared layer gets right",
+        "right": "if it chooses its own, how many test images that gets right",
     }),
     "alone": Words("To compare with a model that the site trains alone, and keeps", {
         "images": "the number of its test images",

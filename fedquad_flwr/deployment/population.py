@@ -77,7 +77,7 @@ class RemoteClients(Population):
 
     def _ask_for_cover(self) -> dict[str, Any]:
         """Sites that have rare classes get the transcript, by which they check the totals."""
-        exchange = Exchange(COVER, self, self.images(np.flatnonzero(self.sizes).tolist()))
+        exchange = Exchange(COVER, self, self.images(self.with_images()))
         secure = SecureSum(exchange, self.registry.group, {}, keep=True)
         secure.run()
         counts = (exchange.sums[name].numpy() for name in ("capped", "rare"))
@@ -105,7 +105,7 @@ class RemoteClients(Population):
             device=site.device,
             precision=site.precision,
         )
-        details = task.details | {"run": self.registry.run}
+        details = task.details | {"run": self.registry.run} | self.registry.role(site.name)
         return replace(
             task, cfg=replace(task.cfg, runtime=runtime), details=details, node=site.node
         )

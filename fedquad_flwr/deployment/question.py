@@ -11,6 +11,7 @@ from fedquad_flwr.queries.messages import Task
 from fedquad_flwr.tensors import Tensors, under
 
 _OWN = CIRCUMSTANCES | HARDWARE | LOCATIONS  # settings in which sites may differ
+_OWN_DETAILS = {"sum", "tested"}  # the first is bound otherwise; a test site only ever scores
 _CHOOSING_IMAGES = ("seed", "data.", "privacy.", "eval.validation", "eval.calibrat")
 
 
@@ -21,7 +22,7 @@ def question_of(task: Task) -> Question:
     """
     weights = _digest_of(under("weights", task.tensors))
     rest = {k: t for k, t in task.tensors.items() if not k.startswith(("weights/", "state/"))}
-    details = {name: value for name, value in task.details.items() if name != "sum"}
+    details = {name: value for name, value in task.details.items() if name not in _OWN_DETAILS}
     spec = task.spec and asdict(task.spec)
     content = digest(_settings(task), spec, task.round, details, weights, _digest_of(rest))
     return Question(_query(task, weights), basis_of(task, task.kind), content)

@@ -14,6 +14,7 @@ from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import canonical, sorted_names
 from fedquad_flwr.data.images.pixel_range import Range, agreed_range
 from fedquad_flwr.data.splits.calibration_images import choose_share, share_is_open
+from fedquad_flwr.data.splits.tested_sites import check_names, is_named
 from fedquad_flwr.deployment.admission import admitted_sites
 from fedquad_flwr.deployment.secure_sum import Group, SecureSum
 from fedquad_flwr.errors import FedQuadError
@@ -31,8 +32,6 @@ log = logging.getLogger(__name__)
 
 ROUND_TIMEOUT = 3600.0  # when `faults.round_timeout` doesn't say
 ASK_AGAIN_AFTER = 120.0  # seconds, for a node that could not join
-
-_OTHER_KEY = "its key is not the one that was admitted"
 
 Hello = dict[str, Any]
 
@@ -104,8 +103,9 @@ class Registry:
             asked |= nodes
             nodes = {node: name for node, name in self.link.nodes().items() if node not in asked}
         self._require(wanted, found)
-        size, channels = (max(each[key] for each in found) for key in ("size", "channels"))
-        agreed = list(agreed_range(each["range"] for each in found))
+        training = self._training(found)
+        size, channels = (max(each[key] for each in training) for key in ("size", "channels"))
+        agreed = list(agreed_range(each["range"] for each in training))
         data = replace(self.cfg.data, size=size, channels=channels, range=agreed or None)
         if agreed:  # a range that was measured leaves DICOM images their own windows
             data.windows = self.cfg.data.own_windows
@@ -177,6 +177,11 @@ class Registry:
                 log.warning("site %r was admitted after this run began, and waits", site.name)
                 self._refuse(details["node"], site.name, "it was admitted after the run began")
 
+    def role(self, name: str) -> dict[str, bool]:
+        """A task's details for a site, which may not know itself by the name that we have."""
+        named = self.cfg.data.test_sites
+        return {"tested": is_named(name, named)} if name and named else {}
+
     def record(self) -> dict[str, Any]:
         assert self.spec
         sites = list(map(asdict, self.sites))
@@ -188,12 +193,25 @@ class Registry:
             present = {s.name: s.key for s in self.sites if s.key and s.node is not None}
             self._admitted = present | self._admitted
 
+    def _training(self, found: list[Hello]) -> list[Hello]:
+        """Those that aren't in `data.test_sites`. They must be enough to open a sum."""
+        named, training = self.cfg.data.test_sites, [each for each in found if each["train_images"]]
+        roster = self._admitted | {each["name"]: each["key"] for each in found}
+        check_names(named, sorted_names([*roster, *self.left_out]))
+        if named and len(training) < majority(roster):
+            raise FedQuadError(
+                f"data.test_sites leaves {len(training)} of the {len(roster)} sites to train, and "
+                f"opening a sum takes {majority(roster)}"
+            )
+        return training
+
     def _moments(self) -> np.ndarray:
-        """The pixels' count, sum and sum of squares in each channel, over all the sites."""
+        """The training pixels' count, sum and sum of squares in each channel."""
         nodes = Nodes(
             self.cfg, None, self.link, self.timeout, [(s.name, s.node) for s in self.sites]
         )
-        exchange = Exchange(MOMENTS, nodes, nodes.everyone)
+        roles = {c: self.role(s.name) for c, s in enumerate(self.sites) if s.train_images}
+        exchange = Exchange(MOMENTS, nodes, dict.fromkeys(roles, 0), own_details=roles)
         SecureSum(exchange, self.group, {}).run()
         return exchange.sums["moments"].numpy().astype(object)  # whose products cannot overflow
 
@@ -240,22 +258,30 @@ class Registry:
     def _greet(self, nodes: dict[int, str]) -> list[Hello]:
         labelled = [(canonical(name) or f"node {node}", node) for node, name in nodes.items()]
         asked = Nodes(self.cfg, self.spec, self.link, self.timeout, labelled)
-        greeting = Exchange(GREETING, asked, asked.everyone, {}, {"weights": self.weights}).run()
+        roles, details = dict(enumerate(map(self.role, nodes.values()))), {"weights": self.weights}
+        greeting = Exchange(GREETING, asked, asked.everyone, {}, details, own_details=roles).run()
         found = []
         for client, (label, node) in enumerate(labelled):
             if not (said := greeting.each.get(client)):
                 self._refuse(node, label, greeting.missing[client])
                 continue
             name = canonical(nodes[node] or said["name"])
-            if self._admitted.get(name, said["key"]) != said["key"]:
-                log.warning("site %r cannot join: %s", name, _OTHER_KEY)
-                self._refuse(node, label, _OTHER_KEY)
+            if reason := self._objection(name, said):
+                log.warning("site %r cannot join: %s", name, reason)
+                self._refuse(node, label, reason)
                 continue
             if said["code"] != fingerprint():
                 log.warning("site %r runs its own FedQuad, which is not this app's code", name)
             self.left_out.pop(label, None)
             found.append(said | {"name": name, "registered": bool(nodes[node]), "node": node})
         return found
+
+    def _objection(self, name: str, said: Hello) -> str | None:
+        if self._admitted.get(name, said["key"]) != said["key"]:
+            return "its key is not the one that was admitted"
+        if is_named(name, self.cfg.data.test_sites) == bool(said["train_images"]):
+            return "its greeting is malformed (train_images)"  # a test site alone has none
+        return None
 
     def _refuse(self, node: int, label: str, reason: str) -> None:
         self.left_out[label] = reason

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fedquad_flwr.client.own_head import OwnHead
+from fedquad_flwr.config.limits import MAX_IMAGES
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.deployment.population import RemoteClients
 from fedquad_flwr.errors import FedQuadError
@@ -17,7 +19,7 @@ from fedquad_flwr.federation.centres import ask_for_centres
 from fedquad_flwr.federation.scorer import Evaluation, Scorer
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
-from fedquad_flwr.queries.catalogue import CALIBRATION, PERSONAL, SCORING
+from fedquad_flwr.queries.catalogue import CALIBRATION, OWN_HEAD, PERSONAL, SCORING
 from fedquad_flwr.queries.declaration import Query
 from fedquad_flwr.queries.exchange import Exchange
 from fedquad_flwr.queries.recipients import ClientStates
@@ -78,7 +80,9 @@ class RemoteScorer(Scorer):
 
     def validate(self, model: Replica) -> float | None:
         sent, details, spec = self._for_everyone(model), {"validation": True}, model.network.spec
-        images = {client: site.validation_images for client, site in enumerate(self.registry.sites)}
+        images = {
+            c: self.registry.sites[c].validation_images for c in self.population.with_images()
+        }
         total = self._ask(SCORING, images, sent, details, spec=spec).sums
         return metrics.merit(metrics.summarise(total, spec))
 
@@ -90,6 +94,19 @@ class RemoteScorer(Scorer):
         sent, details = nest("weights", weights), {"final": Path(str(self.cfg.output)).name}
         said = self._ask(PERSONAL, images, sent, details, states=states).each
         return {c: 100 * int(said[c]["right"]) / images[c] for c in sorted(said) if images[c]}
+
+    def own_heads(self, model: Replica, centres: Tensor | None) -> dict[int, OwnHead]:
+        """A head that is kept stays at its site, so these hold only counts."""
+        sent = nest("weights", model.weights()) | ({} if centres is None else {"centres": centres})
+        details = {"final": Path(str(self.cfg.output)).name}
+        images = dict.fromkeys(self.population.with_images(), MAX_IMAGES)
+        said = self._ask(OWN_HEAD, images, sent, details, spec=model.network.spec).each
+        sites = self.registry.sites
+        return {
+            client: OwnHead(counts)
+            for client, counts in sorted(said.items())
+            if counts.get("right", 0) <= sites[client].test_images
+        }
 
     def _for_everyone(self, model: Replica) -> Tensors:
         """What a site needs to classify: the weights, and without a head the class centres."""
@@ -118,8 +135,8 @@ class RemoteScorer(Scorer):
         if clients is not None:
             return no_confidence_sums()
         # A few validation images may only now be enough to release, beside held-out ones.
-        sites = self.registry.sites
-        images = {c: site.reserved_images + site.min_class_count for c, site in enumerate(sites)}
+        sites = {client: self.registry.sites[client] for client in self.population.with_images()}
+        images = {c: site.reserved_images + site.min_class_count for c, site in sites.items()}
         return self._ask(CALIBRATION, images, sent, spec=spec).sums
 
     def _ask(self, query: Query, *what: Any, **how: Any) -> Exchange:

@@ -14,6 +14,7 @@ from torch import Tensor
 from fedquad_flwr.client.answers import own_layers
 from fedquad_flwr.client.device import cuda_fault
 from fedquad_flwr.client.memory import clients_that_fit
+from fedquad_flwr.client.own_head import choose_head
 from fedquad_flwr.client.worker import WORK, Worker
 from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.data.splits.calibration_images import TENTH, share_is_open, size_of
@@ -39,6 +40,8 @@ from fedquad_flwr.tensors import Tensors, nest, under
 log = logging.getLogger(__name__)
 
 PERSONAL_MODEL = "personal.safetensors"
+# A test site would add zeros to any other sum, and so lay bare what the other sites have added.
+AT_A_TEST_SITE = ("hello", "score", "store", "deal", "confirm", "reveal")
 
 
 class Site:
@@ -55,6 +58,7 @@ class Site:
             "calibrate": self._calibrate,
             "score": self._score,
             "personal": self._personal,
+            "own_head": self._own_head,
             "store": self._store,
             "deal": self.host.masking.deal,
             "confirm": self.host.masking.confirm,
@@ -68,6 +72,9 @@ class Site:
         if not self.settings.trusts_server:
             check_task(task, self.settings)
         check_weights(task, self.settings.weights)
+        is_for_training = task.kind not in AT_A_TEST_SITE or "validation" in task.details
+        if is_for_training and self.host.is_tested(task):
+            raise Refusal("it is in data.test_sites, so it is only tested on")
         threads = self.settings.threads or task.cfg.runtime.threads
         runtime = replace(task.cfg.runtime, threads=threads, memory=self.settings.memory)
         data = replace(task.cfg.data, name="custom")  # a site's images are never published ones
@@ -86,7 +93,7 @@ class Site:
         holder, held_out = threshold.holder(dataset), host.held_out(task, dataset)
         spare = holder.spare(TENTH, task.cfg.seed) if share_is_open(task.cfg) else ()
         said = {
-            "name": self.settings.name or f"site-{host.id}",
+            "name": host.name,
             "machine": digest(socket.gethostname()),
             "data": digest(dataset.folder.name, 16),
             "classes": list(dataset.classes),
@@ -142,6 +149,8 @@ class Site:
         """Counts on the test or the validation images. The final model is also stored here."""
         dataset, centres = self.host.dataset(task), task.tensors.get("centres")
         chosen, none = [(dataset.test, np.arange(len(dataset.test)))], np.arange(0)
+        if self.host.is_tested(task):  # its test images tell which of its classes are small
+            dataset = replace(dataset, train=dataset.test)
         if task.details.get("validation"):
             held_out = self.host.held_out(task, dataset)
             chosen = validation_images(task.cfg, dataset, held_out) or [(dataset.test, none)]
@@ -173,13 +182,25 @@ class Site:
         self._put(task, model_bytes(network, None, "fp32"), PERSONAL_MODEL)
         return Reply(tensors={"right": (predicted == labels).sum()})
 
+    def _own_head(self, task: Task, _release: Release) -> Reply:
+        """A head that it keeps is stored here, as its personal model."""
+        dataset = self.host.dataset(task)
+        images = (self.host.held_out(task, dataset), np.arange(len(dataset.test)))
+        holder, centres = self.host.threshold(task).holder(dataset), task.tensors.get("centres")
+        with self._network(task, task.cfg.runtime.precision) as network:
+            head = choose_head(network, centres, holder, *images, task.cfg.eval.calibrate)
+            model = head.layers and model_bytes(*head.on(network, centres), "fp32")
+        if not self._put(task, model or None, PERSONAL_MODEL):
+            raise Refusal("it cannot store its own; the site's log says why")
+        return Reply(tensors=head.counts)
+
     def _store(self, task: Task, _release: Release) -> Reply:
         """The model file of a run that ended while this site was away."""
         if not self._put(task, task.tensors["file"].numpy().tobytes()):
             raise Refusal("it cannot store it; the site's log says why")
         return Reply()
 
-    def _put(self, task: Task, model: bytes, file: str | None = None) -> bool:
+    def _put(self, task: Task, model: bytes | None, file: str | None = None) -> bool:
         try:
             self.host.storage.put_model(task.details["run"], task.details["final"], model, file)
         except OSError as error:
@@ -190,9 +211,9 @@ class Site:
         return True
 
     @contextmanager
-    def _network(self, task: Task) -> Iterator[Network]:
-        """With the task's weights, and in fp32, as `fedquad predict` computes."""
-        cfg = replace(task.cfg, runtime=replace(task.cfg.runtime, precision="fp32"))
+    def _network(self, task: Task, precision: str = "fp32") -> Iterator[Network]:
+        """With the task's weights. `fedquad predict` computes in fp32."""
+        cfg = replace(task.cfg, runtime=replace(task.cfg.runtime, precision=precision))
         torch.set_num_threads(cfg.runtime.threads or 1)
         with self.worker.replicas(replace(task, cfg=cfg)).borrow() as replica:
             replica.load(under("weights", task.tensors))

@@ -41,8 +41,13 @@ class SiteStorage:
             other.unlink()
         return state
 
-    def put_model(self, run: str, name: str, content: bytes, file: str | None = None) -> None:
-        """A resumed run replaces its own model. Another run of that name gets NAME_2, and so on."""
+    def put_model(
+        self, run: str, name: str, content: bytes | None, file: str | None = None
+    ) -> None:
+        """A resumed run replaces its own model. Another run of that name gets NAME_2, and so on.
+
+        Without `content`, the run no longer has such a model.
+        """
         from fedquad_flwr.runs.folder import MODEL  # loads YAML, which no other message needs
 
         self.output.mkdir(parents=True, exist_ok=True)
@@ -50,6 +55,9 @@ class SiteStorage:
             folder = next(f for f in numbered(self.output, _plain(name)) if _is_for(run, f))
             folder.mkdir(exist_ok=True)
             write_atomically(folder / RUN_ID, run)
+            if content is None:
+                (folder / (file or MODEL)).unlink(missing_ok=True)
+                return
             write_atomically(folder / (file or MODEL), content)
         log.info("The final model is in %s", folder / (file or ""))
 

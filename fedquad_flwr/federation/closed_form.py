@@ -34,6 +34,9 @@ def whiten(population: Population, model: Replica) -> dict[str, int]:
         return {}
     exchange = Exchange(WHITENING, population, population.images(clients)).run()
     mean = exchange.mean
+    if not mean["share"] and population.like_sites:
+        log.warning("the first layer is not whitened: no site has enough images to send patches")
+        return exchange.bytes
     if not mean["share"]:
         raise FedQuadError(f"model.whiten: {_TOO_FEW}")
     patch, products = (mean[name].double() / mean["share"] for name in ("patch", "products"))
@@ -76,6 +79,8 @@ def with_read_out(
         log.warning(
             "no client reported the classes %s, so the model never predicts them", some(unseen)
         )
+    if exchange.mean.get("noise", torch.zeros(())).any():
+        log.info("sites with few images have added noise, so a simulation's head would differ")
     layers = solved_layers(exchange.mean, exchange.sum.images, spec, cfg.model.readout)
     solved = rebuilt(model.network, layers, cfg.model.readout)
     centres = read_out_centres(solved, exchange.mean) if head_keeps_centres(solved.spec) else None

@@ -4,8 +4,6 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from fedquad_flwr.evaluation.intervals import paired_interval
 from fedquad_flwr.federation.server import FinalModel, Server
 from fedquad_flwr.models.rebuilt import own_tensors
@@ -28,7 +26,7 @@ def local_only(server: Server, final: FinalModel, rounds: int) -> dict[int, dict
         sent["centres"] = final.centres
     by_site = "sites" in final.evaluation.summary
     exchange = Exchange(
-        ALONE, population, population.images(np.flatnonzero(population.sizes).tolist()), sent,
+        ALONE, population, population.images(population.with_images()), sent,
         {"span": span, "by_site": by_site, "readout": final.network.spec.readout},
         round=1, separately=population.link.simulated, group_size=1,
     ).run()  # fmt: skip

@@ -42,6 +42,10 @@ class Population(Recipients):
     def images(self, clients: Iterable[int]) -> dict[int, int]:
         return {client: int(self.sizes[client]) for client in clients}
 
+    def with_images(self) -> list[int]:
+        """The clients that have any to train on."""
+        return np.flatnonzero(self.sizes).tolist()
+
     def refresh(self) -> None:
         """Take in the clients that have come since the last round."""
 

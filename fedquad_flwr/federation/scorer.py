@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fedquad_flwr.client.own_head import OwnHead
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.splits.calibration_images import FEWEST
@@ -73,6 +74,10 @@ class Scorer(ABC):
     ) -> dict[int, float]:
         """For those of `clients` with test images of their own, the accuracy on them of the
         shared `weights` under the local layers in the client's state."""
+
+    @abstractmethod
+    def own_heads(self, model: Replica, centres: Tensor | None) -> dict[int, OwnHead]:
+        """For each site that trains, its choice between its own head and the final `model`'s."""
 
     def count(self, sent: dict[str, int]) -> None:
         """Add an exchange's bytes to `traffic`."""

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from fedquad_flwr.client.encoding import Decoder
+from fedquad_flwr.client.own_head import OwnHead
 from fedquad_flwr.client.transforms import build_transforms
 from fedquad_flwr.data.splits.validation_images import check_patience
 from fedquad_flwr.errors import FedQuadError
@@ -38,6 +39,7 @@ class FinalModel:
     evaluation: Evaluation
     traffic: dict[str, int]  # bytes of the exchanges after the last round
     centres: Tensor | None  # of the classes; a network without a head classifies by them
+    own_heads: dict[str, OwnHead] = field(default_factory=dict)  # by site
 
 
 @dataclass
@@ -159,7 +161,11 @@ class Server:
         network = copy.deepcopy(model.network)
         network.spec = with_calibration(network.spec, evaluation.summary["calibration"])
         centres = centres if network.spec.head else evaluation.train_centres
-        return FinalModel(network, evaluation, traffic, centres)
+        final = FinalModel(network, evaluation, traffic, centres)
+        if self.population.cfg.model.own_heads:
+            found = self.scorer.own_heads(model, final.centres)
+            final.own_heads = {self.population.key(client): each for client, each in found.items()}
+        return final
 
     def _add_personal_scores(self, summary: dict[str, Any]) -> None:
         trained, states = self.notes.get("trained", []), self.client_states

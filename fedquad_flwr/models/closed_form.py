@@ -11,6 +11,7 @@ from fedquad_flwr.tensors import Tensors
 
 NOISE_FLOOR = 0.01  # added to the variances of normalised patches before whitening
 FILTER_SCALE = 0.3  # BatchNorm cancels it, but the smaller the filters, the faster they train
+NOISE_RIDGE = 0.2  # times the noise's typical eigenvalue: added to each variance
 MOST_HEAD_WEIGHTS = 2**22  # past 2,048 classes, the embedding keeps only its widest directions
 LEAST_UNEXPLAINED = 0.01  # of a label's variance; with unknown labels, it may come out below 0
 NEVER = -1e4  # the logit of a class that nobody reported
@@ -36,17 +37,23 @@ def whitening_filters(covariance: Tensor, count: int, rng: np.random.Generator) 
 
 
 def discriminant(
-    sums: Tensor, shares: Tensor, products: Tensor, images: int, shrinkage: Shrinkage = SHRINKAGE
+    sums: Tensor,
+    shares: Tensor,
+    products: Tensor,
+    images: int,
+    shrinkage: Shrinkage = SHRINKAGE,
+    noise: float = 0.0,
 ) -> Tensors:
     """Linear discriminant analysis as an embedding layer and a head.
 
     Per image, `sums` holds each class's features, `shares` its count, and `products` all outer
-    products. In the embedding each class has unit variance, and the head picks the nearest mean.
+    products, each with noise of the standard deviation `noise`. In the embedding each class has
+    unit variance, and the head picks the nearest mean.
     """
     total, present = shares.double().sum(), shares > 0
     prior, overall = shares.double() / total, sums.double().sum(0) / total
     means = torch.where(present[:, None], sums.double() / shares[:, None], overall)
-    within = products.double() / total - (means.T * prior) @ means
+    within = denoised(products.double() / total - (means.T * prior) @ means, noise / float(total))
     _add_ridge(within, overall, images * float(total), shrinkage)
     offsets = means - overall
     projection = _directions(within, offsets)[:, : MOST_HEAD_WEIGHTS // len(offsets)]
@@ -61,7 +68,12 @@ def discriminant(
 
 
 def label_discriminants(
-    sums: Tensor, shares: Tensor, products: Tensor, images: int, shrinkage: Shrinkage = SHRINKAGE
+    sums: Tensor,
+    shares: Tensor,
+    products: Tensor,
+    images: int,
+    shrinkage: Shrinkage = SHRINKAGE,
+    noise: float = 0.0,
 ) -> Tensors:
     """`discriminant` for several labels: each one's images against those that lack it.
 
@@ -72,7 +84,7 @@ def label_discriminants(
     shares, total = shares.double(), float(shares[-1])
     means, overall = sums.double() / shares[:, None], sums[-1].double() / total
     (has, lacks), (with_it, without) = shares[:-1].view(2, -1), means[:-1].chunk(2)
-    covariance = products.double() / total - overall.outer(overall)
+    covariance = denoised(products.double() / total - overall.outer(overall), noise / total)
     _add_ridge(covariance, overall, images * total, shrinkage)
     told_apart = (has > 0) & (lacks > 0)
     gaps = torch.where(told_apart[:, None], with_it - without, 0)
@@ -102,6 +114,21 @@ def solved_head(
         "head.weight": (weight @ layers["embedding.weight"].double()).float(),
         "head.bias": (weight @ layers["embedding.bias"].double() + bias).float(),
     }
+
+
+def denoised(covariance: Tensor, noise: float) -> Tensor:
+    """A positive definite estimate of a covariance whose entries have this much Gaussian noise.
+
+    Noise pushes eigenvalues apart, so each is moved back by how hard the others push it. That is
+    the rotationally invariant estimator for additive noise, from random matrix theory.
+    """
+    if not noise:
+        return covariance
+    (values, axes), side = torch.linalg.eigh(covariance), len(covariance)
+    typical, gaps = noise * side**0.5, values[:, None] - values
+    push = (gaps / (gaps.square() + (typical / side ** (1 / 3)) ** 2)).mean(1)
+    values = (values - 2 * typical**2 * push).clamp_min(0) + NOISE_RIDGE * typical
+    return axes * values @ axes.T
 
 
 def _add_ridge(covariance: Tensor, mean: Tensor, images: float, shrinkage: Shrinkage) -> None:

@@ -8,6 +8,7 @@ from fedquad_flwr.evaluation.calibration import ERROR_BINS, ONE, POWERS, TEMPERA
 from fedquad_flwr.evaluation.metrics import BINS
 from fedquad_flwr.evaluation.unknown import LOGIT_BINS
 from fedquad_flwr.objectives.targets import TARGETS
+from fedquad_flwr.privacy.noise import SAMPLES
 from fedquad_flwr.queries.declaration import Combine, Field, Query
 from fedquad_flwr.queries.greeting import GREETING
 from fedquad_flwr.queries.masking import CONFIRMING, DEALING, REVEALING
@@ -107,6 +108,7 @@ READ_OUT = Query("read_out", "the sums of features", (
     _counts("class_counts", MEAN, ("sets of images", 1), when=_has_one_label),
     _counts("class_counts", MEAN, ("sets of images", 1), norm=math.inf, when=_has_several_labels),
     _covered("products", MEAN, ("pairs of features",)),
+    _covered("noise", MEAN, (SAMPLES,), only="site"),
 ))  # fmt: skip
 
 LOCAL_LAYERS = Query("local_layers", "the mean of the local layers", (
@@ -181,6 +183,19 @@ PERSONAL = Query("personal", "scoring the personal models", (
     Field("right", EACH, (), sensitivity=1),
 ), quorum=False)  # fmt: skip
 
+
+def _choice_contradicts(_task: Task, said: dict[str, Any]) -> str | None:
+    return None if ("right" in said) == (said["own"] > said["federated"]) else "right"
+
+
+# How many of its validation images each head gets right, and of its test images a kept head.
+OWN_HEAD = Query("own_head", "choosing a head", (
+    Field("validation_images", EACH, (), sensitivity=1),
+    _count("own", over="validation_images"),
+    _count("federated", over="validation_images"),
+    _count("right", over=None, optional=True),
+), quorum=False, failure="keeps the federated head", contradiction=_choice_contradicts)  # fmt: skip
+
 STORING = Query("store", "sending the model", (), quorum=False, failure="still lacks it")
 
 QUERIES = {
@@ -198,6 +213,7 @@ QUERIES = {
         CALIBRATION,
         SCORING,
         PERSONAL,
+        OWN_HEAD,
         STORING,
         DEALING,
         CONFIRMING,

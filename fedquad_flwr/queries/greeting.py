@@ -47,7 +47,7 @@ def _contradiction(task: Task, said: dict[str, Any]) -> str | None:
     agrees = {
         "size": asked.size in (None, said["size"]),
         "channels": asked.channels in (None, said["channels"]),
-        "spare_images": said["spare_images"] < said["train_images"],
+        "spare_images": said["spare_images"] < max(said["train_images"], 1),
     }
     return next((name for name in agrees if not agrees[name]), None)
 
@@ -68,7 +68,7 @@ GREETING = Query("hello", "greeting", (
     _site("channels", accepts=_whole(1, limits.MAX_CHANNELS)),
     _site("range", accepts=_is_range),
     _site("target", accepts=("one", "several").__contains__),
-    _site("train_images", accepts=_whole(1)),
+    _site("train_images", accepts=_whole(0)),  # none, at a site that is only tested on
     _site("test_images", accepts=_whole(0)),
     _site("validation_images", accepts=_whole(0)),
     _site("reserved_images", accepts=_whole(0)),

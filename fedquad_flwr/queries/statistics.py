@@ -14,6 +14,7 @@ from fedquad_flwr.models.closed_form import SOLVERS, solved_head
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.objectives.targets import target_of
+from fedquad_flwr.privacy import noise
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.tensors import Tensors, nest, under
 
@@ -41,7 +42,7 @@ def class_means(mean: Tensors) -> Tensors:
 def patch_means(
     network: Network, batches: Iterable[Tensor], labels: Tensor, threshold: Threshold
 ) -> Tensors:
-    """Of the first layer's 3x3 patches, and of their outer products."""
+    """Of the first layer's 3x3 patches, and of their outer products. Zeros, for too few."""
 
     def of_batch(pixels: Tensor, _labels: Tensor, shares: Tensor) -> Tensors:
         patches = unfold(network.normalised(pixels), 3).mT
@@ -49,14 +50,21 @@ def patch_means(
         products = (weighted.mT @ patches).sum(0)
         return {"patch": weighted.sum((0, 1)), "products": products, "share": shares.sum()}
 
-    return _summed(of_batch, network, batches, labels, threshold)
+    totals = _summed(of_batch, network, batches, labels, threshold)
+    patches = _released(labels, network, threshold) * (network.spec.size - 2) ** 2
+    if noise.are_too_few(patches, len(totals["patch"]), threshold):
+        return {name: torch.zeros_like(each) for name, each in totals.items()}
+    return totals
 
 
 def feature_means(
     readout: str, network: Network, batches: Iterable[Tensor], labels: Tensor, threshold: Threshold
 ) -> Tensors:
-    """Of the read-out's features by class, and of their outer products' upper triangle."""
-    classes = len(network.spec.classes)
+    """Of the read-out's features by class, and of their outer products' upper triangle.
+
+    A real site with few images adds noise to the products, and sends samples of that `noise`.
+    """
+    classes, images = len(network.spec.classes), len(labels)
 
     def of_batch(pixels: Tensor, labels: Tensor, shares: Tensor) -> Tensors:
         rows = network.eval().read_out(pixels, readout)
@@ -65,10 +73,15 @@ def feature_means(
             "products": linear(weighted.T.contiguous(), rows.T),
             "class_sums": _by_class(weighted, labels, classes),
             "class_counts": _by_class(shares, labels, classes),
+            "moments": torch.stack([weighted, rows / images, rows.square() / images]).sum(1),
         }
 
     totals = _summed(of_batch, network, batches, labels, threshold)
-    square = totals["products"]
+    square, moments = totals["products"], totals.pop("moments")
+    if threshold.secret is not None:
+        released = _released(labels, network, threshold)
+        deviation = _noise_deviation(square, moments, images, released, threshold.fewest)
+        square, totals["noise"] = noise.with_noise(square, deviation / images, threshold.secret)
     return totals | {
         "products": square.flatten().index_select(0, _upper(len(square), square.device))
     }
@@ -78,7 +91,8 @@ def solved_layers(mean: Tensors, images: int, spec: ModelSpec, readout: str) -> 
     """The last layers that the average `feature_means` of this many images give."""
     sums, shares = mean["class_sums"], mean["class_counts"][:, 0]
     products = unpack_symmetric(mean["products"], sums.shape[1])
-    solver = SOLVERS[spec.target]
+    deviation = float(mean["noise"].double().square().mean().sqrt()) if "noise" in mean else 0.0
+    solver = partial(SOLVERS[spec.target], noise=deviation)
     solve = partial(
         partial(solved_head, solver) if readout == "head" else solver, sums, shares, products
     )
@@ -107,6 +121,26 @@ def _summed(
         found = of_batch(pixels.to(labels.device), labels[part], shares[part])
         totals = {name: totals[name].add_(found[name]) for name in totals} or found
     return totals
+
+
+def _noise_deviation(
+    products: Tensor, moments: Tensor, images: int, released: int, fewest: int
+) -> float:
+    """In a site's summed products. It adds its share even if the threshold leaves it no images.
+
+    `moments` holds the released images' part of the mean, then the mean and mean square of all.
+    """
+    if not (variance := noise.own_variance(released, len(products), fewest)):
+        return 0.0
+    part, mean, mean_square = moments.double()
+    scatter = products - part.outer(part) * (images / max(released, 1))
+    total = float((mean_square - mean.square()).sum().clamp_min(0))
+    return total * noise.fine_share(scatter.float(), released) * variance**0.5
+
+
+def _released(labels: Tensor, network: Network, threshold: Threshold) -> int:
+    """How many of a client's images are in its sums."""
+    return int(threshold.shares(labels, len(network.spec.classes)).count_nonzero())
 
 
 def _by_class(rows: Tensor, labels: Tensor, classes: int) -> Tensor:

@@ -23,6 +23,7 @@ from fedquad_flwr.federation.server import FinalModel, Server
 from fedquad_flwr.files import replacing_together, write_atomically
 from fedquad_flwr.methods.build import check_terms
 from fedquad_flwr.queries.messages import Link
+from fedquad_flwr.runs import site_results
 from fedquad_flwr.runs.advice import pretrained_advice
 from fedquad_flwr.runs.checkpoint import Checkpoint
 from fedquad_flwr.runs.earlier_file import keep_copy, read_copy
@@ -30,7 +31,7 @@ from fedquad_flwr.runs.final_model import results_of, save_final_model
 from fedquad_flwr.runs.folder import CONFIG, HISTORY, INIT_HISTORY, MODEL, SUMMARY, RunFolder
 from fedquad_flwr.runs.identity import deployed_data_id, simulated_data_id
 from fedquad_flwr.runs.learning import poisoned_to_chance, why_untrained
-from fedquad_flwr.runs.progress import Progress, site_in_words
+from fedquad_flwr.runs.progress import Progress
 from fedquad_flwr.runs.resuming import ROUNDS_ASKED, UNSCORED, check_resumable, has_ended
 from fedquad_flwr.simulation.setup import set_up_simulation
 from fedquad_flwr.tensors import under
@@ -241,31 +242,41 @@ class _Run:
             results["validation"] = last.get("validation") or self.server.scorer.validate(
                 self.server.model(self.checkpoint.state.weights)
             )
-        if self.cfg.eval.local_only:
-            self._train_local_only(final, results)
+        self._add_site_results(final, results)
         if not self.lines:
             self.folder.keep_rounds(0)
         self._describe()
         summary = self._summary("finished", **results, seconds=time.perf_counter() - self.started)
+        before = self.folder.summary()
         with replacing_together(self.folder.path, last=(MODEL, CONFIG, SUMMARY)) as staging:
             save_final_model(final, staging)
+            site_results.save_own_models(final, staging)
             if self.history:
                 write_atomically(staging / HISTORY, self.history.content())
             RunFolder(staging).write_config(self.cfg)
             RunFolder(staging).write_summary(summary)
         self.finished = True
+        site_results.remove_outdated_models(before, final, self.folder.path)
         if words := poisoned_to_chance(self.cfg, summary):
             log.warning("%s%s", self.label, words)
         self._write_page()
         return summary
 
-    def _train_local_only(self, final: FinalModel, results: dict[str, Any]) -> None:
-        population, sites = self.population, results.setdefault("sites", {})
-        for client, scores in local_only(self.server, final, len(self.lines)).items():
-            row = {"train_images": int(population.sizes[client])}
-            sites.setdefault(population.key(client), row)["local_only"] = scores
-            words = site_in_words(sites[population.key(client)], self.facts | results)
-            log.info("%s%s: %s", self.label, population.name(client), words)
+    def _add_site_results(self, final: FinalModel, results: dict[str, Any]) -> None:
+        population = self.population
+        if self.cfg.eval.local_only:
+            sites = results.setdefault("sites", {})
+            for client, scores in local_only(self.server, final, len(self.lines)).items():
+                row = {"train_images": int(population.sizes[client])}
+                sites.setdefault(population.key(client), row)["local_only"] = scores
+        if self.cfg.model.own_heads:
+            site_results.add_own_heads(results, final)
+        for row in results.get("sites", {}).values():
+            site_results.add_intervals(row)
+        for client in range(min(len(population.sizes), MOST_TRAINED_ALONE)):
+            if row := results.get("sites", {}).get(population.key(client), {}):
+                words = site_results.site_in_words(row, self.facts | results)
+                log.info("%s%s: %s", self.label, population.name(client), words)
 
     def _write_page(self) -> None:
         from fedquad_flwr.report.run_page import write_run_page

@@ -7,8 +7,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from fedquad_flwr.evaluation.intervals import wilson_interval
-
 log = logging.getLogger(__name__)
 
 
@@ -53,30 +51,6 @@ def scores_in_words(scores: dict[str, Any]) -> str:
     if scores.get("separation"):
         words.append(f"inter/intra {scores['separation']:.2f}")
     return ", ".join(words)
-
-
-def site_in_words(site: dict[str, Any], summary: dict[str, Any]) -> str:
-    """A row of a summary's `sites`: its model alone and the federated one, on the same images."""
-    alone, whole = site["local_only"], summary["accuracy"]["head"]
-    whole = summary.get("centres_accuracy") if whole is None else whole
-    sets = [
-        ("its own", site.get("test_images"), alone["own"], site.get("accuracy")),
-        ("all", summary["test_images"], alone["all"], whole),
-    ]
-    parts = [
-        f"on {whose} {images:,} test images, alone {_with_interval(local, images)} and "
-        f"federated {_with_interval(federated, images)}"
-        for whose, images, local, federated in sets
-        if images and local is not None
-    ]
-    return "; ".join(parts) or "no test images were scored"
-
-
-def _with_interval(percent: float | None, images: int) -> str:
-    if percent is None:
-        return "not scored"
-    low, high = wilson_interval(percent, images)
-    return f"{percent:.1f}% (95% CI {low:.1f} to {high:.1f})"
 
 
 def _scalars(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fedquad_flwr.client.own_head import OwnHead, choose_head
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.data.dataset import rows_by_value
 from fedquad_flwr.data.splits.calibration_images import Selection, size_of
 from fedquad_flwr.data.splits.partition import Split
 from fedquad_flwr.data.splits.partition_file import HELD_OUT
@@ -34,6 +36,8 @@ class PooledScorer(Scorer):
     def __init__(self, cfg: Config, split: Split) -> None:
         super().__init__(cfg, split.dataset.classes)
         self.split, self.dataset = split, split.dataset
+        if cfg.model.own_heads and not split.by_site:
+            raise FedQuadError("model.own_heads needs the clients to be the data's sites")
         if not len(self.dataset.test):
             raise FedQuadError(
                 "the data has no test images (copies of training images don't count): add some, "
@@ -100,6 +104,15 @@ class PooledScorer(Scorer):
             return None
         least = self.cfg.privacy.min_class_count
         return sample_centres(model.network, self.dataset.train, self.split.train, least)
+
+    def own_heads(self, model: Replica, centres: Tensor | None) -> dict[int, OwnHead]:
+        held_out, calibrate = self.split.owners == HELD_OUT, self.cfg.eval.calibrate
+        tests = rows_by_value(np.asarray(self.dataset.test.sites), len(self.dataset.sites))
+        return {
+            site: choose_head(model.network, centres, holder, held_out, tests[site], calibrate)
+            for site, holder in enumerate(self.split.holders(0))
+            if self.split.sizes[site]
+        }
 
     def untrained(self, model: Replica) -> dict[str, Any]:
         """It is the same for every method, so it is kept in the cache."""

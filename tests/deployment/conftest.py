@@ -28,3 +28,9 @@ def near(tmp_path, monkeypatch):
 def no_page(monkeypatch):
     """Drawing a run's page takes longer than these runs do."""
     monkeypatch.setattr("fedquad_flwr.report.run_page.write_run_page", lambda path: None)
+
+
+@pytest.fixture
+def no_noise(monkeypatch):
+    """As if the sites had plenty of images, so that a solved head has its simulation's bits."""
+    monkeypatch.setattr("fedquad_flwr.privacy.noise.STRENGTH", 0)

@@ -37,6 +37,7 @@ def aurocs(summary):
 
 
 @pytest.mark.parametrize("method", ["fedquad", "fedquad_plus", "fedquad_pretrained"])
+@pytest.mark.usefixtures("no_noise")
 def test_sites_and_their_simulation_score_as_scikit_learn_does(
     near, scans, tmp_path, vit_weights, method
 ):

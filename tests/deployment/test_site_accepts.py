@@ -249,11 +249,10 @@ def test_every_setting_that_holds_free_text_has_been_reviewed():
     }  # fmt: skip
     never_read_at_a_site = {
         "data.name", "data.path", "data.cache", "data.images", "partition.path", "output", "resume",
-        "eval.positive_class", "eval.scores", "runtime.ray_address", "data.test_sites",
-        "model.init", "model.weights",
+        "eval.positive_class", "eval.scores", "runtime.ray_address", "model.init", "model.weights",
     }  # fmt: skip
-    only_hashed = {"model.init_id"}
-    assert set(texts(Config)) == refused_by_name | never_read_at_a_site | only_hashed
+    only_hashed_or_compared = {"model.init_id", "data.test_sites"}
+    assert set(texts(Config)) == refused_by_name | never_read_at_a_site | only_hashed_or_compared
     assert set(texts(type(SPEC))) == {
         "backbone", "classes", "readout", "local_layers", "frozen_layers", "target", "weights",
     }  # fmt: skip

@@ -103,7 +103,14 @@ def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
     near.output = tmp_path / "calibrated"
     near.run("rounds=0 eval.validation=0.5")
     replies = [reply for _, _, reply in near.traffic]
-    for kind in QUERIES.keys() - {"local_layers", "alone", "personal", "store", "confirm"}:
+    for kind in QUERIES.keys() - {
+        "local_layers",
+        "alone",
+        "personal",
+        "own_head",
+        "store",
+        "confirm",
+    }:
         of_kind = [reply for _, task, reply in near.computed if task.kind == kind]
         names = {key.removeprefix("update/") for r in of_kind for key in (*r.details, *r.tensors)}
         matching = [set(fnmatch.filter(names, pattern)) for pattern in listed()[kind]]

@@ -18,6 +18,7 @@ def earlier(root, tmp_path, no_page):
 @pytest.mark.parametrize(
     "overrides", ["model.frozen=true model.readout=plain", "method=fedbn", "method=fedbn rounds=0"]
 )
+@pytest.mark.usefixtures("no_noise")
 def test_sites_hold_the_earlier_layers_that_no_round_sends(
     near, root, earlier, tmp_path, overrides
 ):

@@ -70,6 +70,7 @@ def test_lost_local_layers_are_never_replaced_by_untrained_ones(
     assert not (tmp_path / "east/run/personal.safetensors").exists()
 
 
+@pytest.mark.usefixtures("no_noise")
 def test_an_own_backbone_with_dropout_equals_its_simulation(
     near, root, tmp_path, no_page, monkeypatch
 ):

@@ -14,6 +14,7 @@ SMALL += "eval.untrained=false runtime.precision=fp32 "
 @pytest.mark.parametrize(
     "overrides", ["", pytest.param("model.tuned_blocks=1", marks=pytest.mark.slow)]
 )
+@pytest.mark.usefixtures("no_noise")
 def test_sites_equal_their_simulation(near, root, tmp_path, no_page, vit_weights, overrides):
     """Each has a cache of its own, so that no features are handed from one to the other."""
     own = shutil.copy(vit_weights(0), tmp_path / "own-copy")

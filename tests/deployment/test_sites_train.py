@@ -45,6 +45,7 @@ def test_a_run_with_no_overrides_equals_its_simulation(near, root, tmp_path, mon
         "local.keep_optimizer=true local.augment=flip_crop eval.validation=0.2 seed=3",
     ],
 )
+@pytest.mark.usefixtures("no_noise")
 def test_methods_equal_their_simulation(near, root, tmp_path, no_page, overrides):
     near.connect_all(root).run(QUICK + overrides)
     simulate(root, tmp_path / "simulated", QUICK + overrides)
@@ -151,6 +152,7 @@ def test_resuming_brings_the_model_to_a_site_that_lacks_it(near, root, tmp_path,
 
 
 @pytest.mark.parametrize("method", ["fedquad_plus", "fedquad_no_ce"])
+@pytest.mark.usefixtures("no_noise")
 def test_the_stored_file_is_sent_whoever_is_connected(near, root, no_page, method):
     """A read-out or class centres from east alone would be another model."""
     east = near.connect_all(root).nodes["east"]

@@ -31,10 +31,14 @@ class Holder(NamedTuple):
     def of_all(cls, dataset: Dataset, least: int) -> "Holder":
         return cls(dataset, np.arange(len(dataset.train)), np.arange(len(dataset.val or ())), least)
 
-    def reserved(self, held_out: np.ndarray) -> Selection:
-        """Its releasable validation images: those given, and those in the mask `held_out`."""
+    def validation(self, held_out: np.ndarray) -> Selection:
+        """Its validation images: those given, and those in the mask `held_out`."""
         given = [(self.dataset.val, self.val_rows)] if self.dataset.val else []
-        return self.releasable([*given, (self.dataset.train, self.rows[held_out[self.rows]])])
+        return [*given, (self.dataset.train, self.rows[held_out[self.rows]])]
+
+    def reserved(self, held_out: np.ndarray) -> Selection:
+        """Those of them that are releasable."""
+        return self.releasable(self.validation(held_out))
 
     def releasable(self, selection: Selection) -> Selection:
         """The selection without small classes. It is empty if under `least` images would remain."""

@@ -26,6 +26,10 @@ def check_names(test_sites: Collection[str], sites: Sequence[str]) -> None:
         raise FedQuadError("data.test_sites names all the sites, which leaves none to train")
 
 
+def is_named(site: str, test_sites: Collection[str]) -> bool:
+    return canonical(site) in map(canonical, test_sites)
+
+
 def tested_rows(listing: Listing, test_sites: list[str]) -> np.ndarray:
     """The mask of the test sites' images."""
     if test_sites in ([], WHOLE):
