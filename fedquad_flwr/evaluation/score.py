@@ -158,7 +158,8 @@ def score(
     """
     classes, exact = len(dataset.classes), copy.copy(network)
     exact.bf16 = network.bf16 and not full
-    parts = [_embedded(exact, *each) for each in instead or [(dataset.test, test_index)]]
+    parts = [_embedded(exact, *each) for each in instead or ()]
+    parts = parts or [_embedded(exact, dataset.test, test_index)]
     queries, labels = map(torch.cat, zip(*parts, strict=True))
     others, centres = {}, None
     if full and dataset.target == "one" and (network.head is None or set(scores) - {"head"}):

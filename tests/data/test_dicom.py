@@ -164,6 +164,14 @@ def test_no_patient_is_on_both_sides_and_none_is_stored(tmp_path, cache):
     assert test and not train & test
 
 
+def test_a_given_split_that_cuts_a_patient_is_pointed_out(tmp_path, said):
+    for level, split in enumerate(("train", "val", "test")):
+        values = np.full((4, 4), level, np.uint8)
+        write_dicom(tmp_path / split / "a/0.dcm", values, PatientID=str(level // 2))
+    load(tmp_path)
+    assert "1 groups in both train and val" in said.text and "train and test" not in said.text
+
+
 def test_an_anonymisers_one_patient_gives_way_to_the_study(tmp_path, said):
     root = patients(tmp_path, lambda i: {"PatientID": "anon", "StudyInstanceUID": f"1.{i // 5}"})
     train, test = sides(load(root), 5)

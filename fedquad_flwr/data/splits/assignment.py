@@ -97,8 +97,9 @@ def assign_splits(
         notes.append(f"The {val.sum():,} images of the val split{at(val)} serve for validation")
     if train.any() and len(unseen := np.flatnonzero(tested & ~trained)):
         notes.append(f"Warning: only the test split has {some([classes[i] for i in unseen])}")
-    if given is not None and len(both := np.intersect1d(given[train], given[test])):
-        notes.append(f"Warning: the given split has {len(both):,} groups in both train and test")
+    for name, held in (("test", test), ("val", val)):
+        if given is not None and (both := len(np.intersect1d(given[train], given[held]))):
+            notes.append(f"Warning: the given split has {both:,} groups in both train and {name}")
     return {"train": train, "test": test} | ({"val": val} if val.any() else {}), groups, notes
 
 

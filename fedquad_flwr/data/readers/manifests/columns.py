@@ -210,7 +210,7 @@ class Columns:
                     f"line {line} has {min(odd)!r} under {table.header[i]!r}, not 1, 0 or -1."
                     " Correct it, or name the labels' columns as in 'data.columns.label=\"a|b\"'"
                 )
-            matrix[:, place] = [marks[cell] for cell in table.columns[i]]
+            matrix[:, place] = np.array([marks[cell] for cell in table.columns[i]])
         names = self.label_columns = [table.header[i] for i in places]
         found = from_matrix(names, matrix, self.settings.labels, lambda i: f"line {table.lines[i]}")
         self.free = [i for i in self.free if i not in places]
