@@ -5,6 +5,7 @@
 
 FedQuad runs under `fedquad server` and `fedquad site`, with training and masks. The echo runs on
 the set-up of docs/stock-supernodes.md. Both go through TLS and nginx, with all on this machine.
+The 100 MB case needs 12 GB of memory.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import os
 import re
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -182,7 +184,7 @@ def measure(app: str, case: Case, rounds: int, home: Path) -> dict[str, Any]:
         found["training_seconds"] = np.mean([x["client_seconds"] for x in lines]) / case.sites
         found |= {"mb_to_a_site": down / 1e6, "mb_from_a_site": up / 1e6}
         found |= {f"{kind}_peak_mb": size for kind, size in peaks.items()}
-    return {name: round(value, 2) for name, value in found.items()}
+    return {name: round(float(value), 2) for name, value in found.items()}
 
 
 def main() -> None:
@@ -191,18 +193,25 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, help="to time, after the first")
     parser.add_argument("--images", type=int, help="at each site; with few, messages dominate")
-    args = parser.parse_args()
+    args, failed = parser.parse_args(), []
     for name in args.cases:
         case, seconds = CASES[name]._replace(images=args.images or CASES[name].images), []
         by_default = ["echo", "fedquad"] if name == args.cases[0] else ["fedquad"]
         for app in [args.app] if args.app else by_default:
             rounds = min(case.rounds, MOST_ECHOES) if app == "echo" else case.rounds
-            with tempfile.TemporaryDirectory() as scratch:
-                found = measure(app, case, args.rounds or rounds, Path(scratch))
+            try:
+                with tempfile.TemporaryDirectory() as scratch:
+                    found = measure(app, case, args.rounds or rounds, Path(scratch))
+            except AssertionError:  # a stock SuperNode can hang on a busy machine
+                traceback.print_exc()
+                failed.append(f"{app} with {name}")
+                continue
             print(json.dumps({"case": name, "app": app} | found), flush=True)
             seconds.append(found["seconds"])
         if len(seconds) == 2:
             print(f"{name}: FedQuad is {np.divide(*seconds):.1f} times as fast", flush=True)
+    if failed:
+        sys.exit(f"Not measured: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

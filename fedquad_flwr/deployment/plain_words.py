@@ -33,6 +33,7 @@ WORDS = {
         "device": "whether it has a graphics card",
         "precision": "the kind of arithmetic that it uses",
         "cores": "its number of processor cores",
+        "code": "a hash of the FedQuad that it has installed",
         "min_class_count": "its threshold for small classes",
         "key": "its public key",
         "single_updates": "whether it would send its update without masks",
