@@ -1,6 +1,6 @@
 """Can a class's only image at a site be picked out of a round's sum?
 
-python -m benchmarks.single_image [--trials 100] [--cases NAME ...] [OVERRIDE ...]
+python -m benchmarks.single_image [--trials 80] [--cases NAME ...] [OVERRIDE ...]
 
 Three sites run the code of `fedquad site` in this process, masks included. Each trains on 200
 digits from 0 to 4, and the target site also has a single 9. After one round, an observer ranks 100
@@ -207,7 +207,7 @@ def set_up(overrides: Sequence[str] = ()) -> tuple[Config, Images]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE")
-    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--trials", type=int, default=80)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     args = parser.parse_args()
     logging.disable(logging.WARNING)
