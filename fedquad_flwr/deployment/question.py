@@ -1,10 +1,10 @@
 """A task as three digests, to which a site binds its masks and its ledger."""
 
-import hashlib
 from dataclasses import asdict
 
 from fedquad_flwr.config.keys import CIRCUMSTANCES, HARDWARE, LOCATIONS, flat
 from fedquad_flwr.privacy.keys import digest
+from fedquad_flwr.privacy.masks import vector_digest
 from fedquad_flwr.privacy.participant import Question
 from fedquad_flwr.queries.catalogue import QUERIES
 from fedquad_flwr.queries.messages import Task
@@ -51,6 +51,6 @@ def _settings(task: Task) -> dict[str, object]:
 
 def _digest_of(tensors: Tensors) -> str:
     return digest({
-        name: (str(each.dtype), each.shape, hashlib.sha256(each.contiguous().numpy()).hexdigest())
+        name: (str(each.dtype), each.shape, vector_digest(each.numpy()))
         for name, each in tensors.items()
     })  # fmt: skip

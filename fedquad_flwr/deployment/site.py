@@ -206,7 +206,7 @@ class Site:
         except OSError as error:
             log.error("The final model cannot be stored: %s", error)
             return False
-        if file is None:
+        if model and file is None:
             self.host.keep_history(task, model)
         return True
 

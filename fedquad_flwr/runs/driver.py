@@ -164,9 +164,7 @@ class _Run:
         if not self.link.simulated:
             if not record:
                 refuse_partition_of_sites(cfg.partition)
-            return Server(
-                *set_up_deployment(cfg, self.link, record, earlier), *stored, earlier=earlier
-            )
+            return Server(*set_up_deployment(cfg, self.link, record, earlier), *stored, earlier)
         history = History.read(self.folder.path / INIT_HISTORY)
         split = split_clients(cfg, load_dataset(cfg.data, history=history))
         if cfg.data.name == "custom":
@@ -174,7 +172,7 @@ class _Run:
         if split.by_site and cfg.partition.name != "saved" and not record:
             refuse_partition_of_sites(cfg.partition)
         server = Server(
-            *set_up_simulation(cfg, split, self.link, record, earlier), *stored, earlier=earlier
+            *set_up_simulation(cfg, split, self.link, record, earlier), *stored, earlier
         )
         self.facts["data_id"] = simulated_data_id(cfg, split.dataset)
         return server
