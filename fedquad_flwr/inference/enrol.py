@@ -48,7 +48,7 @@ def enrol(model: Model, images: Labelled) -> Model:
     counts = index.bincount(minlength=len(classes))
 
     centres = torch.full((len(classes), spec.embedding), torch.nan)
-    if model.centres is not None:
+    if model.centres is not None and not model.centres.isnan().all():
         centres[: len(spec.classes)] = model.centres
     elif not counts[:trained].all():
         centres[:trained] = _from_training_images(model)
@@ -68,6 +68,13 @@ def enrol(model: Model, images: Labelled) -> Model:
         sums.index_add_(0, index[start : (start := start + len(names))], embeddings.cpu().double())
     means = (sums / (before + counts)[:, None]).float()
     centres = torch.where(kept[:, None], centres, means).to(model.network.mean.device)
+
+    if spec.head and (lacking := list(compress(classes, centres[:, 0].isnan().tolist()))):
+        log.warning(
+            "the model holds no centre of %s, so their images may go to an enrolled class. Enrol a "
+            "few images of each to prevent that",
+            some(lacking),
+        )
 
     network = _with_room(model.network, len(new))
     network.spec = replace(

@@ -93,9 +93,17 @@ def test_a_trained_class_stays_as_it_is_unless_it_lacks_a_centre(caplog):
     assert filled.classes == model.classes and labels(filled, TEST) == labels(model, TEST)
 
 
-def test_a_head_without_centres_gets_them_from_its_run_or_from_the_user(tmp_path):
+def test_a_head_that_lacks_one_centre_names_it(caplog):
+    model = load(RUN, "cpu")
+    model.centres[1] = torch.nan
+    assert labels(model.enrol({"cyan": painted("cyan", 2)}), painted("cyan", 1, 1)) == ["cyan"]
+    assert "no centre of '=1+1'" in caplog.text
+
+
+@pytest.mark.parametrize("centres", [None, torch.full((3, 16), torch.nan)])
+def test_a_head_without_centres_gets_them_from_its_run_or_from_the_user(tmp_path, centres):
     model, run = load(RUN, "cpu"), shutil.copytree(RUN, tmp_path / "run")
-    save_model(run / "model.safetensors", model.network, None, "fp32")
+    save_model(run / "model.safetensors", model.network, centres, "fp32")
     new, bare = {"cyan": painted("cyan", 2)}, load(run / "model.safetensors", "cpu")
     with pytest.raises(FedQuadError, match="give a few images of each of its own"):
         bare.enrol(new)
