@@ -8,15 +8,19 @@ process. An attacker tells those images from as many others of each site and cla
 """
 
 import argparse
+import gc
 import logging
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from flwr.app import Context, Message
 from flwr.supercore.task_identity import TaskIdentity
 from sklearn.metrics import roc_auc_score
 
@@ -26,14 +30,20 @@ from membership import Opened, Sums, attacks, opened_sums
 from near_sites import NearSites
 from site_images import simulate
 
+from fedquad_flwr.client.executors import Replicas
 from fedquad_flwr.config.schema import DataConfig
+from fedquad_flwr.data.cache import cache_root
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.deployment.host import SiteHost
+from fedquad_flwr.deployment.node_config import read_node_config
+from fedquad_flwr.evaluation.feature_cache import FeatureCache
+from fedquad_flwr.flower.executor import Executor
 from fedquad_flwr.runs.model_file import read_weights
 from fedquad_flwr.tensors import under
 
 SITES, IMAGES, TEST_IMAGES = 3, 100, 300
 SETTINGS = "method=fedquad_pretrained eval.calibrate=false eval.untrained=false eval.scores=[head]"
+SHARED_MODELS = cache(Replicas)  # by all sites and seeds, which saves gigabytes
 
 
 def small_sites(source: Path, root: Path, seed: int) -> None:
@@ -57,6 +67,7 @@ def attacked(root: Path, run: Path, opened: Opened, first_site: Sums | None) -> 
     (spec, model), sums = read_weights(run / "model.safetensors"), opened.sums
     data = load_dataset(DataConfig("custom", str(root), spec.size, spec.channels))
     train, test = data.train, data.test
+    opened.network.cache = FeatureCache(cache_root(None))
     ours, theirs = (each.sites * len(data.classes) + each.labels for each in (train, test))
     cells = enumerate(np.bincount(ours))
     others = np.concatenate([np.flatnonzero(theirs == cell)[:count] for cell, count in cells])
@@ -86,11 +97,25 @@ def attacked(root: Path, run: Path, opened: Opened, first_site: Sums | None) -> 
     return found
 
 
+def resident_sites() -> Callable[[Message, Context], Message]:
+    """A ClientApp whose sites keep their images and models, as under `fedquad site`."""
+    executors: dict[str, Executor] = {}
+
+    def serve(message: Message, context: Context) -> Message:
+        config = context.node_config
+        own = executors.setdefault(repr(config), Executor(partial(read_node_config, config)))
+        return own.answer(message)
+
+    return serve
+
+
 def trial(source: Path, home: Path, seed: int, overrides: str) -> dict[str, dict[str, float]]:
     root, near = home / "images", NearSites(home)
     small_sites(source, root, seed)
     with (
         opened_sums() as opened,
+        patch("fedquad_flwr.client.worker.Replicas", SHARED_MODELS),
+        patch("near_sites.serve", resident_sites()),
         patch.object(SiteHost, "protect", near.spying_on(SiteHost.protect)),
     ):
         exact = simulate(root, home / "simulated", overrides)
@@ -115,7 +140,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     figures = defaultdict(list)
     for seed in range(args.seeds):
-        overrides = f"{SETTINGS} seed={seed} {' '.join(args.overrides)}"
+        overrides = f"{SETTINGS} runtime.precision=fp32 seed={seed} {' '.join(args.overrides)}"
         with (
             tempfile.TemporaryDirectory() as home,
             patch.multiple(TaskIdentity, _task_id=1, _run_id=1, _node_id=1),
@@ -123,6 +148,7 @@ def main() -> None:
             for run, scores in trial(args.images, Path(home), seed, overrides).items():
                 for name, value in scores.items():
                     figures[f"{run}: {name}"].append(value)
+        gc.collect()  # the sites and their models
         print(f"seed {seed}:", *(f"{each[-1]:.3f}" for each in figures.values()), file=sys.stderr)
     for name, values in figures.items():
         print(f"{name}: {np.mean(values):.3f} ({min(values):.3f} to {max(values):.3f})")
