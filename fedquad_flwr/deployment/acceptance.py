@@ -12,10 +12,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fedquad_flwr.config.limits import MAX_CLASSES
+from fedquad_flwr.config.limits import MAX_CLASSES, MAX_IMAGES
 from fedquad_flwr.config.rules import between
 from fedquad_flwr.config.schema import ColumnsConfig, check_shape
 from fedquad_flwr.data.cache import cache_root
+from fedquad_flwr.data.splits.calibration_images import SITE_MIN_CLASS_COUNT
 from fedquad_flwr.deployment.node_config import SITE_FILE, Refusal, SiteSettings
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.sampling import MOST_THREADS
@@ -44,6 +45,11 @@ def check_task(task: Task, settings: SiteSettings) -> None:
     except FedQuadError as error:  # it holds nothing but the server's own words
         raise Refusal(str(error)) from error
     _check_names(task, settings)
+    # A higher threshold could leave one site's images alone in a sum.
+    if (asked := task.cfg.privacy.min_class_count) > max(
+        SITE_MIN_CLASS_COUNT, settings.min_class_count
+    ):
+        raise _not_accepted([f"privacy.min_class_count={asked}"], {"min-class-count": asked})
     for reason in _excesses(task, settings):
         raise Refusal(reason)
     if room_on_disk(settings) < 0:
@@ -140,6 +146,8 @@ def _excesses(task: Task, settings: SiteSettings) -> Iterator[str]:
     for key, share in shares.items():
         if share > MOST_HELD_OUT:
             yield f"{key}={share} leaves it too few images to train on: use {MOST_HELD_OUT} or less"
+    if task.details.get("planned", 0) > MAX_IMAGES:  # small sites' terms would round to zero
+        yield f"a sum is of {MAX_IMAGES:,} images at most"
     if len(cfg.method["terms"]) + len(cfg.transforms) > MOST_PARTS:
         yield f"it takes at most {MOST_PARTS} terms and transforms"
     if not settings.threads and (cfg.runtime.threads or 1) > most_threads:

@@ -5,7 +5,6 @@ import math
 import socket
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -50,8 +49,9 @@ class SiteHost:
         self._loaded: dict[str, Dataset] = {}
 
     def is_tested(self, task: Task) -> bool:
-        """Whether it is only tested on. The server says so, if it has a name for this site."""
-        return bool(task.details.get("tested", is_named(self.name, task.cfg.data.test_sites)))
+        """Whether it is only tested on. A stock SuperNode may have its name from the server."""
+        named = is_named(self.name, task.cfg.data.test_sites)
+        return bool(task.details.get("tested", named)) if self.settings.trusts_server else named
 
     def threshold(self, task: Task) -> Threshold:
         """Only the site's operator can have it train on classes under the threshold."""
@@ -59,14 +59,7 @@ class SiteHost:
         return Threshold(least, least if self.settings.cover is None else self.settings.cover)
 
     def protect(self, task: Task, answer: Callable[[Threshold], Reply]) -> Reply:
-        counts = partial(self.class_counts, task)
-        return self.masking.protect(task, self.threshold(task), answer, counts)
-
-    def class_counts(self, task: Task) -> np.ndarray:
-        """Of its training images."""
-        dataset = self.dataset(task)
-        labels = dataset.train.labels[self.images_of(task, dataset, 0)]
-        return class_counts(labels, len(dataset.classes))
+        return self.masking.protect(task, self.threshold(task), answer)
 
     def explain(self, error: Exception) -> str:
         return str(error) if isinstance(error, BadReply | Refused) else for_the_server(error)

@@ -53,11 +53,7 @@ class Masking:
         return Reply({"shares": json.dumps(shares)})
 
     def protect(
-        self,
-        task: Task,
-        threshold: Threshold,
-        answer: Callable[[Threshold], Reply],
-        class_counts: Callable[[], np.ndarray],
+        self, task: Task, threshold: Threshold, answer: Callable[[Threshold], Reply]
     ) -> Reply:
         """The reply that `answer` gives, with all that is to be summed under masks."""
         if not summed_part(QUERIES[task.kind]).asked_for(task, at_site=True):
@@ -77,9 +73,8 @@ class Masking:
             said["opened_for"] = json.dumps(opened_for)
         if opened_for in ([], sorted(terms.offers)):
             threshold = threshold._replace(hidden=self._hidden(task, site, terms))
-            if threshold.hidden is not None:
-                spare = can_lose(threshold, class_counts(), cover_cap(task.cfg))
-                fewest = fewest if spare is None else max(fewest, len(terms.offers) - spare)
+            if (spare := can_lose(threshold, cover_cap(task.cfg))) is not None:
+                fewest = max(fewest, len(terms.offers) - spare)
             reply = answer(threshold._replace(fewest=fewest, secret=self.key.secret("noise")))
             images = reply.details.get("outcomes", [0])[0]
             if isinstance(images, str):

@@ -11,7 +11,7 @@ from fedquad_flwr.queries.messages import Task
 from fedquad_flwr.tensors import Tensors, under
 
 _OWN = CIRCUMSTANCES | HARDWARE | LOCATIONS  # settings in which sites may differ
-_OWN_DETAILS = {"sum", "tested"}  # the first is bound otherwise; a test site only ever scores
+_OWN_DETAILS = {"sum", "tested"}  # the first is bound otherwise; see `SiteHost.is_tested`
 _CHOOSING_IMAGES = ("seed", "data.", "privacy.", "eval.validation", "eval.calibrat")
 
 
@@ -40,6 +40,8 @@ def _query(task: Task, weights: str) -> str:
     """A round's query is one query whatever is sent with it. Others go by their model."""
     if QUERIES[task.kind].each_round:
         return digest(task.kind, task.round)
+    if task.kind in ("moments", "cover"):
+        return digest(task.kind)
     if task.kind == "read_out" and task.spec and task.spec.frozen:  # no round moves its features
         return digest(task.kind)
     return digest(task.kind, weights, bool(task.details.get("validation")))

@@ -116,8 +116,9 @@ class Site:
         return Reply(tensors={"moments": torch.tensor(self.host.own_dataset(task).moments)})
 
     def _cover(self, task: Task, release: Release) -> Reply:
-        counts, cap = self.host.class_counts(task), cover_cap(task.cfg)
-        own = Cover.of_site(counts, cap, release.threshold.to_train)
+        dataset = self.host.dataset(task)
+        labels = dataset.train.labels[self.host.images_of(task, dataset, 0)]
+        own = Cover.of_site(labels, len(dataset.classes), cover_cap(task.cfg), release.threshold)
         return Reply(tensors={"capped": torch.tensor(own.capped), "rare": torch.tensor(own.rare)})
 
     def _in_batches(self, task: Task, release: Release) -> Reply:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import some
+from fedquad_flwr.data.labels import class_counts, without_small_classes
 from fedquad_flwr.data.splits.calibration_images import SITE_MIN_CLASS_COUNT
 from fedquad_flwr.privacy.threshold import Threshold
 
@@ -30,18 +31,23 @@ class Cover(NamedTuple):
     cap: int
 
     @classmethod
-    def of_site(cls, counts: np.ndarray, cap: int, to_train: int) -> "Cover":
-        capped = np.minimum(counts, cap)
-        return cls(capped, capped * (counts < to_train), cap)
+    def of_site(cls, labels: np.ndarray, classes: int, cap: int, threshold: Threshold) -> "Cover":
+        counts = np.minimum(class_counts(labels, classes), cap)
+        trained = class_counts(labels[threshold.trainable(labels, classes)], classes)
+        sure = _sure_to_be_used(labels, classes, cap, max(threshold.least, threshold.to_train))
+        return cls(np.minimum(sure, cap), counts * (trained == 0), cap)
 
     @property
     def is_needed(self) -> bool:
         """Whether any site has a rare class that others cover."""
-        return bool(((self.rare > 0) & (self.hidden() >= self.cap)).any())
+        return bool((self.hidden() >= self.cap).any())
 
     def hidden(self, absent: int = 0) -> np.ndarray:
-        """From any one site, in a sum that lacks `absent` of the sites that were counted."""
-        return self.capped - self.cap * (1 + absent)
+        """From any one site, in a sum that lacks `absent` of the sites that were counted.
+
+        It is 0 for a class that is rare nowhere, so no site relies on cover without saying so.
+        """
+        return (self.capped - self.cap * (1 + absent)) * (self.rare > 0)
 
     def describe(self, classes: tuple[str, ...]) -> dict[str, Any]:
         """The entry `rare_classes` of summary.json."""
@@ -52,19 +58,35 @@ class Cover(NamedTuple):
         }
 
 
-def can_lose(threshold: Threshold, counts: np.ndarray, cap: int) -> int | None:
-    """How many sites may drop out before a class that this site relies on loses its cover.
+def _sure_to_be_used(labels: np.ndarray, classes: int, cap: int, least: int) -> np.ndarray:
+    """For each class, the images that a site with the threshold `least` uses if it has cover.
 
-    None if it relies on none. `counts` are its own training images by class.
+    Others must not count on the rest: those of a site that asks for more cover than they do, and
+    those that have another label which may be left out.
     """
-    if threshold.hidden is None:
+
+    def kept(covered: np.ndarray) -> np.ndarray:
+        needed = np.where(covered & (least <= cap), 0, least)
+        return class_counts(labels[without_small_classes(labels, needed, rest=least)], classes)
+
+    if labels.ndim == 1:
+        return kept(np.ones(classes, bool))
+    sure = kept(np.zeros(classes, bool))
+    for label in np.flatnonzero((sure == 0) & (class_counts(labels, classes) > 0)):
+        sure[label] = kept(np.arange(classes) == label)[label]
+    return sure
+
+
+def can_lose(threshold: Threshold, cap: int) -> int | None:
+    """How many sites may drop out before a rare class loses its cover. None if none has any.
+
+    It follows from the totals alone, so a site's answer doesn't show whose class is rare.
+    """
+    if (hidden := threshold.hidden) is None:
         return None
-    margins = [
-        threshold.hidden[(counts > 0) & (counts < least) & (threshold.hidden >= least)] - least
-        for least in (threshold.least, threshold.to_train)
-    ]
-    found = np.concatenate(margins)
-    return int(found.min()) // cap if len(found) else None
+    needs = (cap, threshold.least, threshold.to_train or cap)
+    margins = np.concatenate([hidden[hidden >= least] - least for least in needs])
+    return int(margins.min()) // cap if len(margins) else None
 
 
 def announce(rare_classes: dict[str, Any], cap: int) -> None:

@@ -22,6 +22,7 @@ from filelock import FileLock
 from fedquad_flwr.errors import FedQuadError
 
 KEY_FILE = "site.key"
+_NONCE = bytes(12)  # each seal has a key of its own
 
 
 def digest(*parts: Any) -> str:
@@ -69,20 +70,25 @@ class SiteKey:
         return self._signing.sign(digest("fedquad", *statement).encode()).hex()
 
     def seal(self, content: bytes, reader: str, *purpose: Any) -> str:
-        """For the site whose public key is `reader`, which can also tell who sealed it."""
-        nonce, cipher = secrets.token_bytes(12), self._cipher(self.public, reader, reader, purpose)
-        return (nonce + cipher.encrypt(nonce, content, None)).hex()
+        """For the site whose public key is `reader`, which can also tell who sealed it.
+
+        A key that is used once goes into the seal, so even this site can't open it again.
+        """
+        once, theirs = X25519PrivateKey.generate(), reader[64:]
+        head = once.public_key().public_bytes_raw()
+        shared = agree(once, theirs, "seal") + agree(self._sealing, theirs, "seal")
+        cipher = ChaCha20Poly1305(derive(shared, head.hex(), self.public, reader, purpose))
+        return (head + cipher.encrypt(_NONCE, content, None)).hex()
 
     def unseal(self, sealed: str, writer: str, *purpose: Any) -> bytes:
         """Raises InvalidTag unless `writer` sealed it for this site and this purpose."""
-        raw, cipher = bytes.fromhex(sealed), self._cipher(writer, self.public, writer, purpose)
-        return cipher.decrypt(raw[:12], raw[12:], None)
+        head, body = sealed[:64], bytes.fromhex(sealed[64:])
+        shared = agree(self._sealing, head, "seal") + agree(self._sealing, writer[64:], "seal")
+        cipher = ChaCha20Poly1305(derive(shared, head, writer, self.public, purpose))
+        return cipher.decrypt(_NONCE, body, None)
 
     def secret(self, *purpose: Any) -> bytes:
         return derive(self._seed, "secret", *purpose)
-
-    def _cipher(self, writer: str, reader: str, other: str, purpose: Any) -> ChaCha20Poly1305:
-        return ChaCha20Poly1305(agree(self._sealing, other[64:], "seal", writer, reader, purpose))
 
 
 def is_signed(public: str, signature: str, *statement: Any) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.data.dataset import Dataset
-from fedquad_flwr.data.labels import class_counts, with_any, without_small_classes
+from fedquad_flwr.data.labels import without_small_classes
 from fedquad_flwr.data.splits.calibration_images import Holder
 
 
@@ -31,8 +31,7 @@ class Threshold(NamedTuple):
 
     def trainable(self, labels: np.ndarray, classes: int) -> np.ndarray:
         """The mask of the images that may be trained on."""
-        rare = class_counts(labels, classes) < self._needed(self.to_train, classes)
-        return ~with_any(labels, rare)
+        return without_small_classes(labels, self._needed(self.to_train, classes), rest=0)
 
     def holder(self, dataset: Dataset) -> Holder:
         """Chooses those of a site's held-out images that may be counted."""

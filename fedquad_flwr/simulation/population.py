@@ -10,7 +10,6 @@ import torch
 
 from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.data.labels import class_counts
 from fedquad_flwr.data.splits.calibration_images import rehearses
 from fedquad_flwr.data.splits.partition import Split
 from fedquad_flwr.data.splits.partition_file import owners_digest
@@ -21,6 +20,7 @@ from fedquad_flwr.fingerprint import fingerprint
 from fedquad_flwr.hardware import cores
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.privacy.cover import Cover, announce
+from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.exchange import Exchange
 from fedquad_flwr.queries.greeting import GREETING
 from fedquad_flwr.queries.messages import Link, Task
@@ -113,5 +113,7 @@ class VirtualClients(Population):
 
 def _cover_of(split: Split, cap: int) -> Cover:
     labels, classes = split.dataset.train.labels, len(split.dataset.classes)
-    sites = [Cover.of_site(class_counts(labels[rows], classes), cap, cap) for rows in split.clients]
+    sites = [
+        Cover.of_site(labels[rows], classes, cap, Threshold(cap, cap)) for rows in split.clients
+    ]
     return Cover(np.sum([s.capped for s in sites], 0), np.sum([s.rare for s in sites], 0), cap)

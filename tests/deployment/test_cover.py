@@ -1,11 +1,15 @@
 """A class that is rare at a site is trained on only where other sites give it cover."""
 
+import json
+
 import numpy as np
 import pytest
 from site_images import simulate, write_site
 
 from fedquad_flwr.client import answers
-from fedquad_flwr.privacy.cover import Cover
+from fedquad_flwr.data.labels import class_counts
+from fedquad_flwr.privacy.cover import Cover, can_lose
+from fedquad_flwr.privacy.threshold import Threshold
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -93,12 +97,40 @@ def test_a_server_cannot_make_up_cover(near, tmp_path, owls_trained, monkeypatch
     assert owls_trained() == [0, 5, 5] and "their cover is not shown" in caplog.text
 
 
-def test_where_there_is_cover_five_images_stay_hidden_from_each_site():
-    rng = np.random.default_rng(0)
+def test_images_that_a_stricter_site_leaves_out_are_no_cover(near, tmp_path, owls_trained):
+    root = with_owls(tmp_path / "images", (1, 5, 5))
+    near.connect_all(root, min_class_count=8).connect(root / "a")
+    assert near.run(QUICK)["rare_classes"] == {"covered": [], "left_out": {"owl": 11}}
+    assert owls_trained() == [0, 0, 0]
+
+
+def test_no_receipt_shows_whose_class_is_rare(near, tmp_path):
+    near.connect_all(with_owls(tmp_path / "images", (1, 5, 5))).run(QUICK)
+    receipts = [r.details["receipt"] for _, task, r in near.traffic if task.kind == "train"]
+    assert [json.loads(each)["fewest"] for each in receipts] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_a_sites_few_images_are_used_only_beside_five_that_any_other_site_lacks(several):
+    """Whatever the sites' thresholds, and whoever is absent or drops out as the receipts allow."""
+    rng, relied = np.random.default_rng(0), 0
     for _ in range(300):
-        counts = rng.geometric(0.3, (rng.integers(2, 7), 20)) - 1
-        sites = [Cover.of_site(each, 5, 5) for each in counts]
+        chances, count = rng.uniform(0.02, 0.25, 6), rng.integers(3, 8)
+        labels = [
+            (rng.random((30, 6)) < chances).astype(np.int8)
+            if several
+            else rng.choice(6, 30, p=chances / chances.sum())
+            for _ in range(count)
+        ]
+        own = [Threshold(least, least) for least in rng.choice([5, 5, 5, 8], count)]
+        sites = [Cover.of_site(y, 6, 5, each) for y, each in zip(labels, own, strict=True)]
         total = Cover(sum(each.capped for each in sites), sum(each.rare for each in sites), 5)
-        present = counts[: rng.integers(2, len(counts) + 1)]
-        covered = total.hidden(absent=len(counts) - len(present)) >= 5
-        assert ((present.sum(0) - present)[:, covered] >= 5).all()
+        asked = rng.integers(count - 1, count + 1)
+        told = [each._replace(hidden=total.hidden(count - asked)) for each in own[:asked]]
+        spare = min((n for each in told if (n := can_lose(each, 5)) is not None), default=0)
+        pairs = list(zip(labels, told, strict=False))[: asked - spare]
+        used = np.array([class_counts(y[each.trainable(y, 6)], 6) for y, each in pairs])
+        for site, label in np.argwhere((used > 0) & (used < 5)):
+            relied += 1
+            assert (used[:, label].sum() - np.delete(used[:, label], site) >= 5).all()
+    assert relied > 100

@@ -206,9 +206,7 @@ def test_older_rules_cannot_turn_folders_into_classes(tmp_path, home):
 
 @pytest.mark.parametrize("kind", ["train", "whiten", "read_out"])
 def test_the_server_cannot_exhaust_its_memory(home, usual, kind, monkeypatch):
-    monkeypatch.setattr(
-        Masking, "protect", lambda _, task, threshold, answer, counts: answer(threshold)
-    )
+    monkeypatch.setattr(Masking, "protect", lambda _, task, threshold, answer: answer(threshold))
     set_key(home, "memory", 1)
     task = changed(usual, "spec.size", 256, kind)
     assert re.search("needs about .* GB.*memory.* in its site.toml", ask(home, task).error)
@@ -228,6 +226,15 @@ def test_the_server_cannot_fill_its_disk(home, tmp_path, monkeypatch):
     assert "more than 1 GB" in ask(home, task_of("data.size=64")).error
     set_key(home, "disk", 3)
     assert not ask(home, task_of("data.size=128")).error
+
+
+def test_the_server_cannot_have_the_other_sites_add_nothing(tmp_path, root):
+    site, task = make_site(tmp_path / "site", root / "west"), task_of("privacy.min_class_count=9")
+    assert ask(site, task).error.endswith("site.toml: min-class-count = 9")
+    set_key(site, "min-class-count", 9)
+    assert ask(site, task).details["min_class_count"] == 9
+    assert "images at most" in ask(site, task_of(details={"planned": 10**15})).error
+    assert ask(site, task_of(details={"tested": True})).details["train_images"] == 28
 
 
 def texts(section, prefix=""):

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from cryptography.exceptions import InvalidTag
 
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.privacy.keys import SiteKey, fingerprint
@@ -56,3 +57,18 @@ def test_a_fingerprint_that_is_given_ahead_holds_for_the_first_list_too(tmp_path
 def test_a_list_that_makes_no_sense_is_never_pinned(tmp_path, shown):
     with pytest.raises(Refused):
         pin(tmp_path, shown, KEYS["a"], None, True)
+
+
+def test_a_seal_opens_for_its_reader_alone_and_not_with_its_writers_key():
+    writer, reader, other = (SiteKey(bytes([each]) * 32) for each in range(3))
+    sealed = writer.seal(b"a share", reader.public, "shares")
+    assert reader.unseal(sealed, writer.public, "shares") == b"a share"
+    for key, claimed, purpose in (
+        (other, writer, "shares"),
+        (reader, other, "shares"),
+        (reader, writer, "more"),
+    ):
+        with pytest.raises(InvalidTag):
+            key.unseal(sealed, claimed.public, purpose)
+    # With lasting keys alone, both seals would have one cipher, and so one body.
+    assert writer.seal(b"a share", reader.public, "shares")[64:] != sealed[64:]
