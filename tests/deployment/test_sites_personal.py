@@ -49,7 +49,9 @@ def test_a_site_keeps_its_own_head_and_is_scored_with_it(near, tmp_path, no_page
     assert "personal, own test images" in table.header
     torch.testing.assert_close(sum(heads), shared["head.weight"])
 
-    size = sum(each.numel() for key, each in shared.items() if not key.startswith("head."))
+    size = sum(
+        each.numel() for key, each in shared.items() if not key.startswith(("head.", "centres"))
+    )
     for _, task, reply in near.computed:
         if task.kind == "train":  # the shared layers, the loss and a ticket
             assert sum(map(torch.numel, reply.tensors.values())) == size + 2
