@@ -29,6 +29,7 @@ class Needs:
     gpus: bool  # if there are any
     clients: int  # that may train at once: more workers would idle
     threads: int = 1  # the most that one client may train on
+    modules: tuple[str, ...] = ()  # slow to import, so workers do that while the server prepares
 
 
 def place(
@@ -62,10 +63,10 @@ def widened(
 class ClientAppActor:
     """A worker's process."""
 
-    def __init__(self, path: list[str]) -> None:
+    def __init__(self, path: list[str], modules: tuple[str, ...]) -> None:
         sys.path[:0] = path  # Ray puts the working directory first, where another checkout may lie
-        __import__("fedquad_flwr.flower.records")
-        __import__("fedquad_flwr.simulation.worker")
+        for name in ("fedquad_flwr.flower.records", "fedquad_flwr.simulation.worker", *modules):
+            __import__(name)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
@@ -76,6 +77,7 @@ class ActorPool:
 
     def __init__(self, needs: Needs, asked: dict[str, float]) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self._modules = needs.modules
         self.depth = 2 * max(1, math.ceil(asked["num_cpus"]))
         self.on_gpus = needs.gpus and any("GPU" in node for node in nodes)
         if self.on_gpus and not needs.address:
@@ -148,7 +150,8 @@ class ActorPool:
     def _start(self, resources: dict[str, float]) -> Any:
         path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
         options = resources | {"max_concurrency": self.depth}
-        return ClientAppActor.options(**options).remote(path)  # type: ignore[attr-defined]
+        actor = ClientAppActor.options(**options)  # type: ignore[attr-defined]
+        return actor.remote(path, self._modules)
 
 
 def _gpu_faults(actors: list[Any]) -> list[str | None]:

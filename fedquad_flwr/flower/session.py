@@ -34,7 +34,8 @@ def run_all(runs: list[Config], grid: Grid, engine: "Engine | None") -> list[str
         busiest = max(_per_round(cfg) if cfg.clients else sys.maxsize for cfg in runs)
         at_once = busiest * min(len(runs), MOST_SIDE_BY_SIDE)
         widest = max(cfg.runtime.threads or min(cores(), MOST_THREADS) for cfg in runs)
-        engine.needs.set_result(Needs(runs[0].runtime.ray_address, gpus, at_once, widest))
+        modules = ("timm",) if any(cfg.model.backbone.startswith("timm/") for cfg in runs) else ()
+        engine.needs.set_result(Needs(runs[0].runtime.ray_address, gpus, at_once, widest, modules))
     if len(runs) == 1:
         return [_attempt(runs[0], grid, engine, "")]
 
