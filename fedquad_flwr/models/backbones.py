@@ -48,6 +48,10 @@ def build_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
 
 def feature_count(spec: ModelSpec) -> int:
     """The width of the backbone's output."""
+    if spec.backbone.startswith("timm/"):
+        fitted, features = _trial(spec.backbone, spec.size, spec.channels)
+        if features and fitted == spec.backbone_size:  # which spares building it again
+            return features
     with seeded(generator(0, "trial")):
         return build_backbone(spec, pretrained=False)[1]
 
@@ -89,14 +93,17 @@ def require_weights(backbone: str, digest: str | None, file: str | None) -> None
         )
 
 
-@cache
 def fitted_size(backbone: str, size: int, channels: int) -> int | None:
     """The side to enlarge images to, if at their own the backbone would fail or miss a part.
 
     Our own backbones pad their input, and see all of it at any size.
     """
-    if not backbone.startswith("timm/"):
-        return None
+    return _trial(backbone, size, channels)[0] if backbone.startswith("timm/") else None
+
+
+@cache
+def _trial(backbone: str, size: int, channels: int) -> tuple[int | None, int | None]:
+    """`fitted_size`, and the count of features if the trial has shown it."""
     settings = _timm_settings(backbone)
     native = settings.input_size[-1]
     sides = {stride * math.ceil(size / stride) for stride in (1, *STRIDES)}
@@ -109,12 +116,12 @@ def fitted_size(backbone: str, size: int, channels: int) -> int | None:
                 model = _create(backbone, side, channels, pretrained=False)
             try:
                 with WholeImage():
-                    _features(model, side, channels)
-                return None if side == size else side
+                    features = _features(model, side, channels)
+                return None if side == size else side, features
             except EdgeDropped:
                 runs.append(side)
     # Some networks trim a rim at every size, and were pretrained so.
-    return next((side for side in runs if side >= native and side != size), None)
+    return next((side for side in runs if side >= native and side != size), None), None
 
 
 def _resnet18(spec: ModelSpec, norm: Any) -> tuple[nn.Module, int]:

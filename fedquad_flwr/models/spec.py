@@ -50,8 +50,9 @@ class ModelSpec:
 
     @property
     def needs_seed(self) -> bool:
-        """Whether a client may use weights that the server doesn't send."""
-        unsent = self.has_frozen_part or self.local_layers or self.frozen_layers
+        """Whether a client may use random weights that the server doesn't send."""
+        drawn = self.has_frozen_part and not self.weights
+        unsent = drawn or self.local_layers or self.frozen_layers
         return bool(unsent or self.own_backbone)
 
     @property
