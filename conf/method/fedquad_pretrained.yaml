@@ -20,7 +20,8 @@ model:
 local:
   epochs: 1
   batch_size: 32
-  lr: 0.0003
+  # Larger steps can undo what the pretrained blocks know.
+  lr: ${if_equal:${model.tuned_blocks},0,0.0003,0.00005}
 eval:
   every: 0  # the head that counts is solved after the last round
 rounds: 10

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # The earlier weights mean nothing under another value of these.
 _FIXED = ("model.backbone", "model.embedding", "model.unit_length", "data.channels", "model.whiten")
+_TUNING_LR = 0.00005  # as fedquad_pretrained has for tuned blocks
 
 
 def with_earlier_model(job: Job) -> Config:
@@ -44,6 +45,8 @@ def with_earlier_model(job: Job) -> Config:
                 f"import code. If you trust it, add model.backbone={spec.backbone}"
             )
         del values["model.backbone"]
+    if spec.tuned_blocks and "model.tuned_blocks" not in chosen:  # the method's file can't know
+        values["local.lr"] = min(asked["local.lr"], _TUNING_LR)
     if asked["data.rules"] == 1:
         del values["data.range"]
     elif any(replace(job.cfg.data, rules=1).conflicts()):  # it asks for what those rules lack

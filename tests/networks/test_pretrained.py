@@ -12,10 +12,13 @@ from sklearn.datasets import load_digits
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch.nn.functional import normalize, one_hot
 
+from fedquad_flwr.config.compose import compose
+from fedquad_flwr.config.schema import Job
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.inference import load
 from fedquad_flwr.models.closed_form import discriminant, solved_head
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.runs.earlier_file import with_earlier_model
 
 
 @pytest.fixture
@@ -100,6 +103,10 @@ def test_tuning_changes_the_last_blocks_alone_and_the_model_needs_no_weights_fil
     _, embeddings = model.embed(tmp_path / "digits.npz")
     np.testing.assert_allclose(np.linalg.norm(embeddings, axis=1), 1, rtol=1e-5)
     assert str(tmp_path).encode() not in run.model
+    # The blocks take small steps, also where a later run only inherits them.
+    method, init = "method=fedquad_pretrained", f"model.init={run.path}"
+    for typed in ([method, "model.tuned_blocks=2"], [method, "model.backbone=timm/test_vit", init]):
+        assert with_earlier_model(Job(compose(typed), typed)).local.lr == 0.00005
 
 
 @pytest.mark.parametrize(
