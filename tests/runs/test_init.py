@@ -114,7 +114,8 @@ def test_a_pretrained_model_goes_on_with_a_new_class(train, vit_weights, tmp_pat
     start = (f"model.init={earlier.path}", f"data.path={more}", "model.tuned_blocks=0")
     run = train(*small, *start, "eval.untrained=true", "local.lr=1e-7")
     before, after = weights(earlier), weights(run)
-    assert all(torch.allclose(after[k], before[k], atol=1e-5) for k in before if "head" not in k)
+    kept = [name for name in before if name.startswith(("backbone.", "embedding."))]
+    assert kept and all(torch.allclose(after[name], before[name], atol=1e-5) for name in kept)
     model = load(run.path)
     assert "a" in {each.label for each in model.predict(more / "a")}
     assert evaluate(model)["retrieval"] == pytest.approx(run.summary["retrieval"], abs=0.01)
