@@ -4,6 +4,7 @@ import logging
 import platform
 import time
 from contextlib import closing, suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -157,23 +158,24 @@ class _Run:
     def _set_up(self) -> Server:
         """Settings that a run has trained with are not called into question."""
         cfg, checkpoint, record = self.cfg, self.checkpoint, self.checkpoint.population
-        stored: Any = (checkpoint.state, checkpoint.clients, checkpoint.notes, checkpoint.kept)
         earlier = read_copy(cfg, self.folder) if cfg.model.init else None
+        server_of = partial(
+            Server, state=checkpoint.state, client_states=checkpoint.clients,
+            notes=checkpoint.notes, kept=checkpoint.kept, earlier=earlier,
+        )  # fmt: skip
         if not record:
             check_terms(cfg.method)
         if not self.link.simulated:
             if not record:
                 refuse_partition_of_sites(cfg.partition)
-            return Server(*set_up_deployment(cfg, self.link, record, earlier), *stored, earlier)
+            return server_of(*set_up_deployment(cfg, self.link, record, earlier))
         history = History.read(self.folder.path / INIT_HISTORY)
         split = split_clients(cfg, load_dataset(cfg.data, history=history))
         if cfg.data.name == "custom":
             self.history = History.after(split.dataset, split.train, history)
         if split.by_site and cfg.partition.name != "saved" and not record:
             refuse_partition_of_sites(cfg.partition)
-        server = Server(
-            *set_up_simulation(cfg, split, self.link, record, earlier), *stored, earlier
-        )
+        server = server_of(*set_up_simulation(cfg, split, self.link, record, earlier))
         self.facts["data_id"] = simulated_data_id(cfg, split.dataset)
         return server
 
