@@ -12,7 +12,7 @@ class Words(NamedTuple):
 COMMON = {
     "outcomes": "the number of its training images",
     "seconds": "the time taken",
-    "senders/*": "whether it has a value that sites may lack",
+    "senders/*": "whether it has such a value to add to the sum",
 }
 
 WORDS = {

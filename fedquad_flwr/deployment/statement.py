@@ -20,6 +20,7 @@ from fedquad_flwr.deployment.node_config import SITE_FILE, SiteSettings
 from fedquad_flwr.deployment.plain_words import PROTOCOL, WORDS, field_in_words
 from fedquad_flwr.deployment.site_file import read_site_file
 from fedquad_flwr.deployment.site_log import LOG_FILE
+from fedquad_flwr.deployment.storage import SiteStorage
 from fedquad_flwr.privacy.keys import fingerprint
 from fedquad_flwr.privacy.pins import Roster, majority, pinned
 from fedquad_flwr.queries.catalogue import QUERIES
@@ -35,6 +36,15 @@ _PROTOCOL_FIELDS = {
     each.name for each in (*MASKED_FIELDS, *PROTOCOL_FIELDS, *CONFIRMING.fields, *REVEALING.fields)
 }
 
+IN_SHORT = (
+    "Several sites train one model to sort images into named classes. Each trains on its own "
+    "images, and a server adds up the results.",
+    "FedQuad sends no image, file name or path. It sends what the model has learnt here (the "
+    "site's update), statistics of the images, and the names of their classes.",
+    "That is not anonymous: the model and the sums reveal something of the images. Read "
+    '"What is not protected".',
+)
+
 NOT_PROTECTED = (
     "The model itself. It is learnt from the images, and the server and every site get it. It can "
     "show whether an image was used, and something of what the images look like.",
@@ -48,8 +58,9 @@ NOT_PROTECTED = (
     "A class that one site has alone. What a sum holds about it, such as its count or its mean, "
     "is that site's.",
     "Collusion. A site that works with the server is not defended against.",
-    'Class names and counts. The server gets all that is listed under "unmasked", for this site '
-    "alone. Every site gets the names of all sites' classes.",
+    "The site's class names, its number of images and its test score. The server reads these, and "
+    'all else that is listed under "unmasked", as this site\'s own. Every site gets the names of '
+    "all sites' classes.",
     "One image among a few. The thresholds put it in a group, which makes it harder to pick out "
     "but not impossible. They count images, and five images may be of one patient.",
     "Disks. The site's cache of decoded images and their features, its models, its keys and its "
@@ -63,6 +74,7 @@ def statement(folder: Path, server: str | None = None) -> str:
     history, roster = History(settings.home), pinned(settings.home)
     sections = {
         f"PRIVACY STATEMENT OF THE SITE {settings.name or settings.home.name!r}": _basis(history),
+        "IN SHORT": map(_item, IN_SHORT),
         "WHO TAKES PART": _who(settings, server, roster, history),
         "WHAT THE SITE ALLOWS TODAY": _rules(settings, roster),
         "HOW ITS REPLIES WERE PROTECTED": _protection(history),
@@ -92,7 +104,16 @@ def _who(
 ) -> Iterator[str]:
     yield _item(f"This site's images are at {str(settings.data_path)!r}.")
     if server:
-        yield _item(f"It talks only to the server at {server!r}, over an encrypted connection.")
+        yield _item(
+            f"It sends its replies only to the server at {server!r}, over an encrypted connection. "
+            "The server also sees the site's network address and its version of Flower, the "
+            "software that carries the messages."
+        )
+    if not settings.weights:
+        yield _item(
+            "If a run needs a pretrained network that this machine lacks, the site downloads it "
+            "from Hugging Face, which sees the site's address and gets nothing of its images."
+        )
     if roster:
         yield _item(
             f"It adds up its results only with these sites: {_names(sorted(roster))}. Their keys "
@@ -104,7 +125,14 @@ def _who(
     if requests := history.requests.count:
         runs = f" in {_count(len(history.runs), 'run')}" if history.runs else ""
         yield _item(f"It has had {_count(requests, 'request')}{runs}, {_when(history.requests)}.")
-    yield from _latest({f"Run {run!r}": span for run, span in history.runs.items()}, "request", 1)
+    models = SiteStorage(settings.output).model_folders()
+    labelled = {
+        f"Run {run!r}" + (f", whose model is {models[run].name!r}" if run in models else ""): span
+        for run, span in history.runs.items()
+    }
+    yield from _latest(labelled, "request", 1)
+    if labelled and (outside := requests - sum(span.count for span in labelled.values())):
+        yield _item(f"Before or between runs, as on joining one: {_count(outside, 'request')}", 1)
 
 
 def _what_left(history: History) -> Iterator[str]:
@@ -124,22 +152,25 @@ def _what_left(history: History) -> Iterator[str]:
         for masked, heading in ((True, "masked"), (False, "unmasked")):
             if rows := list(_field_rows(kind, sent, masked)):
                 yield from (f"    {heading}", *rows)
-    if unasked := [kind for kind in QUERIES if kind not in history.sent and _own_fields(kind)]:
+    if unsent := {kind: rest for kind in QUERIES if (rest := _unsent_fields(kind, history))}:
         yield ""
         yield _text("The server may also ask for the following, of which nothing has left yet.")
-        for kind in unasked:
+        for kind, declared in unsent.items():
             yield from ("", _text(WORDS[kind].occasion))
             for masked, heading in ((True, "masked"), (False, "unmasked")):
-                fields = (f for f in _own_fields(kind) if (f.combine is not Combine.EACH) == masked)
+                fields = (f for f in declared if (f.combine is not Combine.EACH) == masked)
                 if names := dict.fromkeys(each.name for each in fields):
                     yield f"    {heading}"
                     yield from (_item(str(field_in_words(kind, name)), 2) for name in names)
 
 
-def _own_fields(kind: str) -> list[Field]:
-    """Those that a site may send for the query's own purpose, and not for the masks."""
+def _unsent_fields(kind: str, history: History) -> list[Field]:
+    """Those that it may send for the query's own purpose, and not for the masks, but hasn't."""
     fields = QUERIES[kind].fields
-    return [f for f in fields if f.only != "simulation" and f.name not in _PROTOCOL_FIELDS]
+    keys = [key for key, _ in history.sent.get(kind, Sent()).times]
+    # A key belongs to the first field that it matches: `reported/loss` isn't `reported/*`.
+    sent = {next((f.name for f in fields if f.matches(key)), None) for key in keys}
+    return [f for f in fields if f.only != "simulation" and f.name not in _PROTOCOL_FIELDS | sent]
 
 
 def _field_rows(kind: str, sent: Sent, masked: bool) -> Iterator[str]:
@@ -207,11 +238,11 @@ def _rules(settings: SiteSettings, roster: Roster) -> Iterator[str]:
         yield _item("The server may ask for this site's own update WITHOUT masks.")
     yield _item(
         f"A class with fewer than {least} images here is left out of statistics by class, unless "
-        "other sites' images of it hide them."
+        "the other sites add enough images of it to the same sum."
     )
     yield _item(
-        f"It trains on a class only if it has {cover} images of it, or if the sites together have "
-        f"so many that {cover} stay hidden from any one of them."
+        f"It trains on a class only if it has at least {cover} images of it, or if the sum holds "
+        f"at least {cover} besides those of any one site."
         if cover
         else "It trains on every class, even one of a single image that no other site has."
     )

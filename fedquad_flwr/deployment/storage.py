@@ -61,6 +61,10 @@ class SiteStorage:
             write_atomically(folder / (file or MODEL), content)
         log.info("The final model is in %s", folder / (file or ""))
 
+    def model_folders(self) -> dict[str, Path]:
+        """Where each run's final model is, by the run."""
+        return {marker.read_text(): marker.parent for marker in self.output.glob(f"*/{RUN_ID}")}
+
     def _states(self, run: str) -> Path:
         folder = self.output / ".state" / _plain(run)
         folder.mkdir(0o700, parents=True, exist_ok=True)

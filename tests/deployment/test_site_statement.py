@@ -57,6 +57,15 @@ def test_they_account_for_all_that_the_server_received(near, root, monkeypatch):
     assert "never left without masks" in how
     assert "over just the two" in page["WHAT IS NOT PROTECTED"]
 
+    (model,) = home.glob("*/*/model.safetensors")
+    assert f"whose model is {model.parent.name!r}" in page["WHO TAKES PART"]
+    total, *parts = map(int, re.findall(r"(\d+) request", page["WHO TAKES PART"]))
+    assert sum(parts) == total
+    gone, possible = left.split("The server may also ask")
+    for name, has_left in (("weights/parameters", True), ("encoded/*", False)):
+        words = WORDS["train"].fields[name]
+        assert (words in gone, words in possible) == (has_left, not has_left)
+
 
 def test_updates_without_masks_are_not_forgotten(near, root, monkeypatch):
     home = connect_filed(near, root, monkeypatch, single_updates=True)["east"]
@@ -81,6 +90,13 @@ def test_before_any_run_it_says_what_could_leave(tmp_path):
     assert "'our.Loss'" in page["WHAT THE SITE ALLOWS TODAY"]
     for words in ("epsilon", "subtract two runs", "Collusion", "Disks", "rare classes"):
         assert words in page["WHAT IS NOT PROTECTED"]
+
+
+def test_it_names_the_download_unless_the_site_has_the_weights(tmp_path):
+    home = make_site(tmp_path, "/srv/images")
+    assert "Hugging Face" in sections(home)["WHO TAKES PART"]
+    set_key(home, "weights", "backbone.safetensors")
+    assert "Hugging Face" not in statement(home)
 
 
 def test_every_declared_field_has_plain_words():
