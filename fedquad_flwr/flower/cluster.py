@@ -51,7 +51,14 @@ def _start_here(options: dict[str, Any]) -> None:
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # listen on loopback alone
         patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_TMPDIR=_scratch()),
     ):
-        ray.init("local", include_dashboard=False, **options)
+        try:
+            ray.init("local", include_dashboard=False, **options)
+        except Exception as error:  # Ray has no type for a start that takes too long
+            if "timed out during startup" not in str(error):
+                raise
+            raise FedQuadError(
+                "Ray did not start in time, as happens on a very busy machine: try again"
+            ) from error
 
 
 def _scratch() -> str:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fedquad_flwr.client.device import choose_device
 from fedquad_flwr.config.schema import check_shape
+from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.images.pixel_range import check_range
 from fedquad_flwr.data.images.stream import decoded, with_progress
 from fedquad_flwr.data.readers.listing import Picture
@@ -56,6 +57,9 @@ class Model:
     network: Network
     centres: Tensor | None  # a row of NaN for a class without one
     run: Path | None = None  # the folder of the run that trained it, if that is at hand
+
+    def __repr__(self) -> str:
+        return f"<Model of {len(self.classes):,} classes: {some(self.classes)}>"
 
     @property
     def classes(self) -> tuple[str, ...]:

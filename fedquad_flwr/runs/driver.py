@@ -58,7 +58,8 @@ def drive(cfg: Config, link: Link, label: str = "") -> dict[str, Any]:
         else:
             mode = "simulation" if link.simulated else "deployment"
             if (stored := folder.summary().get("mode", mode)) != mode:
-                raise FedQuadError(f"this run is a {stored}, and goes on only as one")
+                how = "server train DIR resume=RUN" if link.simulated else "resume RUN"
+                raise FedQuadError(f"this run is a {stored}, and goes on only by `fedquad {how}`")
             if has_ended(cfg):
                 return _send_to_absent_sites(cfg, link, folder)
             check_resumable(cfg)

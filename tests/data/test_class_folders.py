@@ -78,7 +78,7 @@ def test_sites_need_no_split_folders_when_they_share_classes(tmp_path, said):
         (["train/cat", "extra/cat"], "'extra' beside"),
         (["train", "test"], "no images in class folders"),
         (["cat/train", "cat/test", "dog/train", "dog/test"], "no images in class folders"),
-        (["."], "no images in class folders"),
+        (["."], "no images in class folders.*name the folder above it"),
     ],
 )
 def test_an_ambiguous_layout_is_refused(tmp_path, folders, cause):

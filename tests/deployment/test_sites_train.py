@@ -169,3 +169,9 @@ def test_the_stored_file_is_sent_whoever_is_connected(near, root, no_page, metho
         "east": first["sites"]["east"] | {"has_model": True}
     }
     assert {task.kind for _, task, _ in near.traffic} == {"hello", "store"}
+
+
+def test_resuming_by_the_wrong_command_names_the_right_one(near, root, no_page, drive):
+    near.connect_all(root).run("rounds=1 local.epochs=1 eval.untrained=false")
+    with pytest.raises(FedQuadError, match="`fedquad server train DIR resume=RUN`"):
+        drive(f"resume={near.output}", "rounds=2")

@@ -8,6 +8,9 @@ import tempfile
 
 import pytest
 
+from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.flower import cluster
+
 GPUS_OF_WORKERS = """
 import os, sys, ray
 from fedquad_flwr.flower.cluster import start_ray
@@ -18,6 +21,15 @@ where = lambda: (ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIB
 places = ray.get([actor.call.remote(where) for actor in pool._actors])
 print("places", len(set(places)), sorted(gpu for _, gpu in places))
 """
+
+
+def test_a_start_that_times_out_says_what_to_do(monkeypatch):
+    def init(*_, **__):
+        raise Exception("The current node timed out during startup. This could happen because")
+
+    monkeypatch.setattr(cluster.ray, "init", init)
+    with pytest.raises(FedQuadError, match="busy machine: try again"):
+        cluster._start_here({})
 
 
 def test_two_ray_nodes(tmp_path, command, read_run, drive, quick, free_port, offspring):

@@ -45,6 +45,7 @@ def test_new_classes_are_predicted_and_the_old_ones_stay(fedquad, tmp_path, run)
     old, new = load(run, "cpu"), load(tmp_path / "twice", "cpu")
     assert new.classes == (*old.classes, "unknown", "violet", "cyan")
     assert new.embedding_id == old.embedding_id
+    assert repr(new).endswith("'cyan'>") and "\n" not in repr(new)
     pairs = list(zip(labels(old, TEST), labels(new, TEST), strict=True))
     assert all(now == then or now in COLOURS for then, now in pairs)
     assert sum(now == then for then, now in pairs) >= 57

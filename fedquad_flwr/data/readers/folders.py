@@ -40,7 +40,8 @@ def list_folders(root: Folder, rules: int) -> Listing:
                 listing.labels += [_name(folder)] * len(images)
                 listing.splits += [split] * len(images)
         if len(paths) == before:
-            raise FedQuadError(f"{site.path} has no images in class folders: use {LAYOUTS}")
+            hint = ". If it is one class's folder, name the folder above it" * bool(site.images)
+            raise FedQuadError(f"{site.path} has no images in class folders: use {LAYOUTS}{hint}")
         if listing.sites is not None:
             listing.sites += [name] * (len(paths) - before)
         if parts[0][1] is not site and "test" in (split_of(e, rules) for e in site.empty):
