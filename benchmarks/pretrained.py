@@ -2,6 +2,7 @@
 
 python -m benchmarks.pretrained times DIR    # a first run on an empty cache, then another seed
 python -m benchmarks.pretrained pooled DIR   # beside logistic regression on the same features
+python -m benchmarks.pretrained folds DIR    # the same, with each fifth of SITE/CLASS/ as the test
 python -m benchmarks.pretrained sites DIR    # `fedquad server train`, with SITE/CLASS/ folders
 python -m benchmarks.pretrained cells DIR    # frozen beside tuned, on zxaoyou/segmentation_WBC
 
@@ -61,8 +62,8 @@ def times(images: Path, overrides: list[str], work: Path) -> None:
     print_table("Whole commands", ["", "s", "accuracy", "calibration error"], rows)
 
 
-def pooled(images: Path, overrides: list[str], work: Path, seeds: int = 3) -> None:
-    """The regression has all the training images, also those that a run keeps for calibration."""
+def regressions(run: Path, asked: list[str]) -> dict[str, float]:
+    """They have all the training images, also those that a run keeps for calibration."""
     import torch
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
@@ -72,13 +73,8 @@ def pooled(images: Path, overrides: list[str], work: Path, seeds: int = 3) -> No
     from fedquad_flwr.models.network import Network
     from fedquad_flwr.runs.model_file import read_weights
 
-    rows, asked = [], settings(images, overrides)
-    for seed in range(seeds):
-        found = in_process(work / str(seed), [*asked, f"seed={seed}"])
-        rows.append([f"seed {seed}", found["accuracy"]["head"], found["calibration_error"]])
-        print(rows[-1], flush=True)
-    dataset = load_dataset(compose(asked).data)
-    network = Network(read_weights(work / "0/model.safetensors")[0], pretrained=True).eval()
+    dataset, found = load_dataset(compose(asked).data), {}
+    network = Network(read_weights(run / "model.safetensors")[0], pretrained=True).eval()
     cache = FeatureCache(dataset.folder.parent)
     train_x, test_x = (
         cache(network, torch.tensor(each.pixels), False).numpy()
@@ -87,8 +83,38 @@ def pooled(images: Path, overrides: list[str], work: Path, seeds: int = 3) -> No
     for title, steps in {"as they are": [], "standardised": [StandardScaler()]}.items():
         model = make_pipeline(*steps, LogisticRegression(max_iter=2000))
         accuracy = model.fit(train_x, dataset.train.labels).score(test_x, dataset.test.labels)
-        rows.append([f"logistic regression, features {title}", 100 * accuracy, ""])
-    print_table(f"{len(test_x):,} test images", ["", "accuracy", "calibration error"], rows)
+        found[f"logistic regression, features {title}"] = 100 * accuracy
+    return found
+
+
+def pooled(images: Path, overrides: list[str], work: Path, seeds: int = 3) -> None:
+    rows, asked = [], settings(images, overrides)
+    for seed in range(seeds):
+        found = in_process(work / str(seed), [*asked, f"seed={seed}"])
+        rows.append([f"seed {seed}", found["accuracy"]["head"], found["calibration_error"]])
+        print(rows[-1], flush=True)
+    rows += [[*each, ""] for each in regressions(work / "0", asked).items()]
+    print_table("The default split", ["", "accuracy", "calibration error"], rows)
+
+
+def folds(images: Path, overrides: list[str], work: Path, count: int = 5) -> None:
+    files, rows = sorted(images.glob("*/*/*")), []
+    places = np.random.default_rng(0).permutation(len(files)) % count
+    for fold in range(count):
+        with (manifest := work / f"{fold}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows(
+                [("path", "label", "site", "split")]
+                + [
+                    (each, each.parent.name, each.parts[-3], "test" if place == fold else "train")
+                    for each, place in zip(files, places, strict=True)
+                ]
+            )
+        found = in_process(work / str(fold), asked := settings(manifest, overrides))
+        others = regressions(work / str(fold), asked)
+        rows.append([fold, found["accuracy"]["head"], found["calibration_error"], *others.values()])
+        print(rows[-1], flush=True)
+    rows.append(["mean", *np.mean(rows, 0)[1:].tolist()])
+    print_table(f"{count} folds", ["", "accuracy", "calibration error", *others], rows)
 
 
 def sites(images: Path, overrides: list[str], work: Path) -> None:
@@ -157,7 +183,7 @@ def _labels(network: Any, pixels: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    jobs = {each.__name__: each for each in (times, pooled, sites, cells)}
+    jobs = {each.__name__: each for each in (times, pooled, folds, sites, cells)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -75,10 +75,18 @@ class Masking:
             threshold = threshold._replace(hidden=self._hidden(task, site, terms))
             if (spare := can_lose(threshold, cover_cap(task.cfg))) is not None:
                 fewest = max(fewest, len(terms.offers) - spare)
-            reply = answer(threshold._replace(fewest=fewest, secret=self.key.secret("noise")))
+            if noised := QUERIES[task.kind].noised:  # each share counts on all the others
+                fewest, pooled = (
+                    len(terms.offers),
+                    sum(terms.images.get(s, 0) for s in terms.offers),
+                )
+                threshold = threshold._replace(sites=fewest, pooled=pooled)
+            reply = answer(threshold._replace(secret=self.key.secret("noise")))
             images = reply.details.get("outcomes", [0])[0]
             if isinstance(images, str):
                 return Reply(error=images)
+            if noised and images < terms.images.get(site.name, 0):
+                raise Refused("it has fewer images than the sum counts on")
             summed, tensors = _divided(task, reply)
             if lacks := {k: t.shape for k, t in summed.items() if terms.fields.get(k) != t.shape}:
                 said["lacks"], tensors = json.dumps(lacks), {}

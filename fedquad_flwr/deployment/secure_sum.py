@@ -127,7 +127,7 @@ class SecureSum:
 
     def _begin(self) -> None:
         """Most sites have sent their offer with their last reply. The others are asked for one."""
-        group, missing = self.group, self.exchange.missing
+        group, missing, query = self.group, self.exchange.missing, self.exchange.query
         self._require(self.asked)
         lacking = [client for client in self.asked if self._name(client) not in group.offers]
         for client, said in self._ask(DEALING, lacking, {}).items():
@@ -141,7 +141,8 @@ class SecureSum:
         self.terms = Terms(
             run=group.run, roster=group.roster,
             offers={name: each.offer for name, each in self._dealt.items()},
-            fields=layout_of(self.exchange.query, self._decoded, self.open_shapes),
+            fields=layout_of(query, self._decoded, self.open_shapes),
+            images={self._name(c): self.exchange.images[c] for c in self.asked if query.noised},
         )  # fmt: skip
         self._masked: dict[int, _Masked] = {}
         self._totals: dict[str, np.ndarray] = {}  # by context, of which there should be one

@@ -58,6 +58,8 @@ class Terms(Message):
     roster: Roster
     offers: dict[str, Offer]  # of the sites that are asked
     fields: dict[str, tuple[NonNegativeInt, ...]]  # the shapes of the tensors in the vector
+    # Where noise is sized by them, each site's images. A site signs no terms with a wrong count.
+    images: dict[str, NonNegativeInt] = {}
 
     @property
     def length(self) -> int:

@@ -14,20 +14,18 @@ from fedquad_flwr.privacy.threshold import Threshold
 
 # For very few images: the noise's standard deviation in each summed product, as a multiple of the
 # features' fine variance, which is their `fine_share` of the total variance.
-STRENGTH = 1.4
+STRENGTH = 1.5
 PLENTY = 10  # rows for each column. So many hide each other in their products, and need no noise.
 SAMPLES = 4096  # of pure noise, which are summed as well and tell the server its size to 1%
 
 
-def own_variance(images: int, features: int, fewest: int) -> float:
-    """The variance of the noise of a site with this many images, if their fine variance is 1.
+def own_variance(images: float, features: int, sites: int) -> float:
+    """A site's share of the noise's variance in a sum of so many images, for a fine variance of 1.
 
-    A sum is opened for `fewest` sites or more. The site supposes that they are all like itself, so
-    it need not believe what it is told of them. That is enough whatever their sizes: the variance
-    that is needed is convex in the images, so the shares of unlike sites add up to more.
+    The shares of any `sites` - 1 are enough, since each site knows its own.
     """
-    lacking = max(0.0, 1 - fewest * images / (PLENTY * features))
-    return (STRENGTH * lacking**3) ** 2 / fewest
+    lacking = max(0.0, 1 - images / (PLENTY * features))
+    return (STRENGTH * lacking**3) ** 2 / max(sites - 1, 1)
 
 
 def fine_share(covariance: Tensor, images: int) -> float:

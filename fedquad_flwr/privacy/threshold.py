@@ -17,9 +17,10 @@ class Threshold(NamedTuple):
     # For each class, the images in this sum that stay hidden from any one site. If they reach
     # either threshold, the client's own may be fewer. See privacy/cover.py.
     hidden: np.ndarray | None = None
-    # At a real site: the fewest sites for which this sum can be opened, and a lasting secret of
-    # its own, for its share of any noise.
-    fewest: int = 0
+    # For a real site's share of any noise: the sites in this sum, the images of them all, and a
+    # lasting secret of its own.
+    sites: int = 0
+    pooled: int = 0
     secret: bytes | None = None
 
     def shares(self, labels: Tensor, classes: int) -> Tensor:

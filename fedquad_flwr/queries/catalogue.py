@@ -109,7 +109,7 @@ READ_OUT = Query("read_out", "the sums of features", (
     _counts("class_counts", MEAN, ("sets of images", 1), norm=math.inf, when=_has_several_labels),
     _covered("products", MEAN, ("pairs of features",)),
     _covered("noise", MEAN, (SAMPLES,), only="site"),
-))  # fmt: skip
+), noised=True)  # fmt: skip
 
 LOCAL_LAYERS = Query("local_layers", "the mean of the local layers", (
     _OUTCOMES,

@@ -59,6 +59,7 @@ class Query:
     quorum: bool = True  # whether the run stops unless `faults.quorum` of the clients deliver
     failure: str | None = "is left out"  # the log's words for a client that doesn't deliver
     each_round: bool = False  # whether its round, and not its model, tells it from others of a run
+    noised: bool = False  # whether real sites add noise, which is sized for all who are asked
     # Names a plain value that contradicts the task or another value, if one does.
     contradiction: Callable[[Task, dict[str, Any]], str | None] = lambda task, values: None
 

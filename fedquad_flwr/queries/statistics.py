@@ -80,7 +80,7 @@ def feature_means(
     square, moments = totals["products"], totals.pop("moments")
     if threshold.secret is not None:
         released = _released(labels, network, threshold)
-        deviation = _noise_deviation(square, moments, images, released, threshold.fewest)
+        deviation = _noise_deviation(square, moments, images, released, threshold)
         square, totals["noise"] = noise.with_noise(square, deviation / images, threshold.secret)
     return totals | {
         "products": square.flatten().index_select(0, _upper(len(square), square.device))
@@ -124,13 +124,14 @@ def _summed(
 
 
 def _noise_deviation(
-    products: Tensor, moments: Tensor, images: int, released: int, fewest: int
+    products: Tensor, moments: Tensor, images: int, released: int, threshold: Threshold
 ) -> float:
     """In a site's summed products. It adds its share even if the threshold leaves it no images.
 
     `moments` holds the released images' part of the mean, then the mean and mean square of all.
     """
-    if not (variance := noise.own_variance(released, len(products), fewest)):
+    in_sum = threshold.pooled * released / images  # as if the others left out as many
+    if not (variance := noise.own_variance(in_sum, len(products), threshold.sites)):
         return 0.0
     part, mean, mean_square = moments.double()
     scatter = products - part.outer(part) * (images / max(released, 1))

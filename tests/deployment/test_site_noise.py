@@ -1,5 +1,7 @@
 """At real sites, summed products of few images get noise, or aren't sent."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,16 +10,18 @@ from safetensors.torch import load
 from scipy.stats import kstest
 from site_images import simulate, write_site
 
+from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.closed_form import denoised
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.privacy import noise
+from fedquad_flwr.privacy.masks import Terms
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.statistics import feature_means, solved_layers
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
 QUICK = "rounds=1 local.epochs=1 eval.untrained=false eval.calibrate=false runtime.precision=fp32 "
-AT_A_SITE, SIMULATED = Threshold(5, fewest=2, secret=bytes(range(32))), Threshold(5)
+AT_A_SITE, SIMULATED = Threshold(5, sites=3, pooled=80, secret=bytes(range(32))), Threshold(5)
 FEATURES = 96
 
 
@@ -53,7 +57,7 @@ def added(rows, labels, threshold=AT_A_SITE):
 def test_the_noise_is_normal_and_as_large_as_its_samples_say():
     rows, labels = draw(40, 0)
     fine = np.linalg.eigvalsh(np.cov(rows.T, bias=True))[:-4].sum()
-    deviation = fine * 1.4 * (1 - 2 * 40 / 960) ** 3 / 2**0.5
+    deviation = fine * 1.5 * (1 - 80 / 960) ** 3 / 2**0.5
     first, second = np.triu_indices(FEATURES)
     products = added(rows, labels).numpy() / np.where(first == second, 2**0.5, 1)
     for each in (products, means(rows, labels)["noise"] * 40):
@@ -66,7 +70,7 @@ def test_asking_again_gives_the_same_noise_and_anything_else_gives_other_noise()
     assert torch.equal(added(rows, labels), first)
     for other in (
         added(rows * 0.999, labels),
-        added(rows, labels, AT_A_SITE._replace(fewest=3)),
+        added(rows, labels, AT_A_SITE._replace(sites=4)),
         added(rows, labels, AT_A_SITE._replace(secret=bytes(32))),
     ):
         assert abs(np.corrcoef(first, other)[0, 1]) < 0.06
@@ -76,7 +80,7 @@ def test_asking_again_gives_the_same_noise_and_anything_else_gives_other_noise()
 def test_it_hides_the_images_whatever_the_features_scale(scale):
     rows, labels = draw(200, 0)
     rows, is_member = rows * scale, np.arange(200) < 100
-    all_the_noise = AT_A_SITE._replace(fewest=1)
+    all_the_noise = AT_A_SITE._replace(sites=2, pooled=100)
     for threshold, lowest, highest in ((SIMULATED, 0.99, 1), (all_the_noise, 0.5, 0.75)):
         sums = Sums.of(means(rows[:100], labels[:100], threshold), 100)
         assert lowest <= attacks(sums, rows, labels, is_member)["leverage"] <= highest
@@ -84,19 +88,36 @@ def test_it_hides_the_images_whatever_the_features_scale(scale):
 
 def test_images_that_the_threshold_leaves_out_hide_nobody():
     rows, labels = draw(480, 0)
-    assert not added(rows, labels).any()
+    plenty = AT_A_SITE._replace(pooled=960)
+    assert not added(rows, labels, plenty).any()
     labels[:4] = 0  # only this class now reaches the server's threshold
-    assert added(rows, labels, AT_A_SITE._replace(least=121)).std() > 0.1
-    assert added(rows, labels, AT_A_SITE._replace(least=480)).std() > 1
+    assert added(rows, labels, plenty._replace(least=121)).std() > 0.1
+    assert added(rows, labels, plenty._replace(least=480)).std() > 1
 
 
-def test_the_shares_of_unlike_sites_add_up_to_what_their_images_need():
-    rng = np.random.default_rng(0)
-    for _ in range(300):
-        fewest = int(rng.integers(2, 8))
-        sizes = (rng.random(fewest) ** 4 * 2000).astype(int).tolist()
-        shares = sum(noise.own_variance(size, FEATURES, fewest) for size in sizes)
-        assert shares >= noise.own_variance(sum(sizes), FEATURES, 1) - 1e-12
+def test_after_a_dropout_the_others_add_the_noise_that_their_images_need(near, root, monkeypatch):
+    def fail(task, reply):
+        if task.kind == "read_out":
+            reply.error = "killed"
+
+    spy = mock.Mock(wraps=noise.own_variance)
+    monkeypatch.setattr(noise, "own_variance", spy)
+    near.connect_all(root).nodes["west"].garble = fail
+    near.run(QUICK + "model.readout=head")
+    assert [each.args for each in spy.call_args_list] == [(72, 128, 3)] * 3 + [(44, 128, 2)] * 2
+    steps = [task.kind for node, task, _ in near.traffic if node.name == "east"]
+    assert steps[steps.index("read_out") :][:3] == ["read_out", "read_out", "reveal"]
+
+
+def test_a_server_cannot_claim_more_images_to_get_less_noise(near, root, monkeypatch):
+    def inflated(images, **rest):
+        return Terms(images=images and images | {"east": 10**6}, **rest)
+
+    monkeypatch.setattr("fedquad_flwr.deployment.secure_sum.Terms", inflated)
+    near.connect(root / "east"), near.connect(root / "west")
+    with pytest.raises(FedQuadError, match="'east': it has fewer images than the sum counts on"):
+        near.run(QUICK + "model.readout=head")
+    assert near.traffic[-1][1].kind == "read_out"
 
 
 def test_a_denoised_covariance_is_positive_and_nearer_than_a_clipped_one():
