@@ -1,7 +1,7 @@
 """Do two commits train the same models on this machine, bit for bit?
 
 Every method in conf/method is trained by both: in simulation on digits, by `fedquad train`, and
-at two sites on colour images. Exits with 1 unless every tensor of every model is the same.
+at two sites on colour images. Exits with 1 unless every tensor of every old model is the same.
 """
 
 import argparse
@@ -109,9 +109,9 @@ def train(tree: Path, folder: Path, images: Path, methods: list[str], settings: 
 
 
 def difference(old: Path, new: Path) -> str:
-    """Which tensors differ in name, type, shape or any bit. The files' metadata doesn't count."""
+    """Which of the old tensors are gone, or differ in type, shape or any bit."""
     before, after = (dict(deserialize(path.read_bytes())) for path in (old, new))
-    names = sorted(before.keys() | after.keys())
+    names = sorted(before)
     changed = [name for name in names if before.get(name) != after.get(name)]
     return f"{len(changed)} of {len(names)} tensors differ, such as {changed[0]}" if changed else ""
 

@@ -271,7 +271,9 @@ class Registry:
                 self._refuse(node, label, reason)
                 continue
             if said["code"] != fingerprint():
-                log.warning("site %r runs its own FedQuad, which is not this app's code", name)
+                log.warning(
+                    "site %r runs its own FedQuad, whose code differs from the server's", name
+                )
             self.left_out.pop(label, None)
             found.append(said | {"name": name, "registered": bool(nodes[node]), "node": node})
         return found

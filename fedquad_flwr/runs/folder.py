@@ -59,7 +59,7 @@ class RunFolder:
         if not self.is_free():
             raise FedQuadError(
                 f"output={self.path} already holds a run: choose another folder, or go on with "
-                "that one by `fedquad resume`"
+                "that one by `fedquad resume`, or by resume=FOLDER at a server"
             )
 
     def config(self) -> Config:

@@ -39,6 +39,8 @@ class EveryMethod(unittest.TestCase):
 
             def on(device, rounds):
                 given = (f"method={method}", f"runtime.device={device}", f"rounds={rounds}")
+                if method == "fedquad_pretrained":  # so that nothing is downloaded
+                    given += ("model.backbone=cnn", "data.size=8")
                 return run(Path(scratch, f"{device}-{rounds}"), *given)
 
             ours, losses, parameters = on("cuda", 2)

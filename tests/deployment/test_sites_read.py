@@ -87,5 +87,5 @@ def test_the_log_names_a_site_whose_code_is_not_the_apps(near, root, said):
 
     near.connect_all(root).nodes["west"].tamper = with_other_code
     assert len(near.run(QUICK + "rounds=0")["sites"]) == 3
-    lines = {line for line in said.messages if "this app's code" in line}
+    lines = {line for line in said.messages if "code differs" in line}
     assert len(lines) == 1 and "'west'" in lines.pop()
