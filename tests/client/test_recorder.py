@@ -73,7 +73,8 @@ def recorded_and_not(*visits):
 @pytest.fixture
 def plain_layers(monkeypatch):
     """The CPU's own kernels compute in NumPy, which no graph would record."""
-    monkeypatch.setattr("fedquad_flwr.models.cnn.PaperCNN.prepare", lambda images, bf16: images)
+    unchanged = staticmethod(lambda images, bf16: images)
+    monkeypatch.setattr("fedquad_flwr.models.cnn.PaperCNN.prepare", unchanged)
 
 
 def test_real_steps_replay_to_the_same_bits_as_the_settings_change(cuda, plain_layers):

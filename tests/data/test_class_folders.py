@@ -34,10 +34,10 @@ def test_without_a_test_split_each_class_gives_its_share(tmp_path):
     assert sorted(level for level, _ in rows(data, "train") + rows(data, "test")) == [*range(30)]
 
 
-def test_a_val_split_is_left_out_beside_a_test_split(tmp_path, said):
+def test_a_val_split_validates_beside_a_test_split(tmp_path, said):
     data = load(fill(tmp_path, {"Train/a": 1, "validation/a": 1, "TEST/a": 1}))
     assert (rows(data, "train"), rows(data, "test")) == ([(0, "a")], [(2, "a")])
-    assert "val split are not used" in said.text
+    assert "val split serve for validation" in said.text
 
 
 def test_a_val_split_stands_in_for_a_test_split_without_labels(tmp_path, said):

@@ -10,7 +10,9 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 from real_sites import (
     COMMANDS,
@@ -90,9 +92,12 @@ def test_a_run_outlasts_an_outage_in_the_midst_of_a_model(services, first, root,
 
 def test_telemetry_is_off_in_every_program(services):
     for supervisor in (services.supervisor, *services.nodes.values()):
-        flowers = [each for each in supervisor.family() if "flower" in " ".join(each.cmdline())]
-        assert flowers
-        for env in (each.environ() for each in flowers):
+        found = []
+        for each in supervisor.family():
+            with suppress(psutil.NoSuchProcess):  # the last run's app is just ending
+                found += [each.environ()] if "flower" in " ".join(each.cmdline()) else []
+        assert found
+        for env in found:
             assert (env["FLWR_TELEMETRY_ENABLED"], env["FLWR_DISABLE_UPDATE_CHECK"]) == ("0", "1")
 
 
