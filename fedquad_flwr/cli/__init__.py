@@ -1,6 +1,8 @@
 """The `fedquad` command. A subcommand's module is imported only when it is called."""
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -29,6 +31,7 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     keep_to_quota()  # before NumPy or PyTorch counts the cores
+    atexit.register(gc.freeze)  # a last search of PyTorch's objects for garbage takes a second
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
         prog="fedquad",

@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import nn
+
 from fedquad_flwr.allocator import keep_freed_memory
 from fedquad_flwr.client.recorder import Recorder
 from fedquad_flwr.evaluation.feature_cache import FeatureCache
@@ -60,7 +62,10 @@ class Replicas:
         self._lock = threading.Lock()
 
     def make(self) -> Replica:
-        return Replica(copy.deepcopy(self._network), self._device, self._bf16)
+        """On the CPU, all replicas read the same frozen weights."""
+        frozen = (each for part in self._network.frozen_modules() for each in part.parameters())
+        shared = {id(each): nn.Parameter(each.data, False) for each in frozen}
+        return Replica(copy.deepcopy(self._network, shared), self._device, self._bf16)
 
     @contextmanager
     def borrow(self) -> Iterator[Replica]:

@@ -30,7 +30,7 @@ from fedquad_flwr.inference.gallery import Gallery
 from fedquad_flwr.inference.inputs import Inputs, pictures
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.objectives.targets import TARGETS
-from fedquad_flwr.runs.folder import MODEL, RunFolder
+from fedquad_flwr.runs.folder import model_path
 from fedquad_flwr.runs.model_file import load_model, model_bytes
 
 if TYPE_CHECKING:
@@ -234,17 +234,6 @@ def _likeliest_set(labels: Sequence[str], chances: list[float]) -> tuple[str, fl
     """As a manifest would have it, and with its chance if the labels are independent."""
     present = [label for label, chance in zip(labels, chances, strict=True) if chance > 0.5]
     return "|".join(present) or "No Finding", math.prod(max(p, 1 - p) for p in chances)
-
-
-def model_path(run: str | os.PathLike[str]) -> Path:
-    path = Path(run).expanduser()
-    if path.is_dir() and not (path / MODEL).is_file():
-        if status := RunFolder(path).summary().get("status"):
-            raise FedQuadError(f"{run} has no model yet ({status}): wait, or `fedquad resume` it")
-        raise FedQuadError(f"{run} holds no {MODEL}: name the folder of one finished run")
-    if not path.exists():
-        raise FedQuadError(f"{run} does not exist")
-    return path / MODEL if path.is_dir() else path
 
 
 def load(run: str | os.PathLike[str], device: str = "auto", backbone: str | None = None) -> Model:

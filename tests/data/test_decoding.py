@@ -121,6 +121,7 @@ def test_worker_processes_keep_the_order_read_little_ahead_and_end(monkeypatch):
     start = parallel._start
     monkeypatch.setattr(parallel, "_start", lambda: started.append(start()) or started[-1])
     monkeypatch.setattr(parallel, "cores", lambda: 2)
+    monkeypatch.setattr(parallel, "IN_PROCESS_SECONDS", 0)
     monkeypatch.setattr(stream, "BATCH_IMAGES", 2)
 
     def pictures():

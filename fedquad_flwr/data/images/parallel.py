@@ -12,6 +12,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,7 +26,8 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 MAX_WORKERS = 16
-IN_PROCESS = 8  # so many tasks run in threads first, and a small job starts no process
+# Tasks run in threads at first, for so many and for so long, and a small job starts no process.
+IN_PROCESS, IN_PROCESS_SECONDS = 8, 0.5
 START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
@@ -40,12 +42,12 @@ def parallel_map(
             workers[thread] = _start()
         return _ask(workers[thread], (function, task))
 
-    count = min(cores(), MAX_WORKERS)
+    count, until = min(cores(), MAX_WORKERS), time.monotonic() + IN_PROCESS_SECONDS
     threads = ThreadPoolExecutor(count)
     ahead: deque[tuple[Task, Future[Result]]] = deque()
     try:
         for number, task in enumerate(tasks):
-            here = number < IN_PROCESS or count == 1
+            here = number < IN_PROCESS or time.monotonic() < until or count == 1
             ahead.append((task, threads.submit(function if here else remotely, task)))
             if len(ahead) > 4 * count:
                 task, future = ahead.popleft()
