@@ -8,6 +8,7 @@ import os
 import sys
 from importlib import import_module
 
+from fedquad_flwr.collector import collector_paused
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.hardware import keep_to_quota
 from fedquad_flwr.terminal import log_to, printable
@@ -43,7 +44,9 @@ def main(argv: list[str] | None = None) -> int:
     command = parser.parse_args(argv[:1]).command
     log_to(logging.StreamHandler())
     try:
-        return import_module(f"fedquad_flwr.cli.{command}").main(argv[1:]) or 0
+        with collector_paused():
+            module = import_module(f"fedquad_flwr.cli.{command}")
+        return module.main(argv[1:]) or 0
     except BrokenPipeError:  # the reader stopped early, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 from flwr.app import Error, Message, RecordDict
 
 from fedquad_flwr import __version__
+from fedquad_flwr.collector import collector_paused
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, for_the_server
 from fedquad_flwr.deployment.site_log import log_unread
 
@@ -70,12 +71,8 @@ class Executor:
 @cache
 def site_class() -> "type[Site]":
     """Imports PyTorch, whose objects the collector would otherwise search again and again."""
-    gc.disable()
-    try:
+    with collector_paused(own_process=True):
         from fedquad_flwr.deployment.site import Site
-    finally:
-        gc.freeze()
-        gc.enable()
     return Site
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fedquad_flwr.collector import collector_paused
 from fedquad_flwr.config.schema import Config
 
 log = logging.getLogger(__name__)
@@ -26,14 +27,15 @@ def simulate(
     # These are read on import.
     os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # no stack dump on SIGTERM
-    from flwr.serverapp import ServerApp
-    from flwr.simulation import run_simulation
+    with collector_paused():
+        from flwr.serverapp import ServerApp
+        from flwr.simulation import run_simulation
 
-    from fedquad_flwr.flower.client import build_client_app
+        from fedquad_flwr.flower.client import build_client_app
 
-    client = build_client_app()  # it prepares for Ray, which the next line imports
-    from fedquad_flwr.flower import engine
-    from fedquad_flwr.flower.session import run_all
+        client = build_client_app()  # it prepares for Ray, which the next line imports
+        from fedquad_flwr.flower import engine
+        from fedquad_flwr.flower.session import run_all
 
     logging.getLogger("flwr").setLevel(logging.CRITICAL)
     logging.getLogger("flwr").propagate = False

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from flwr.serverapp import Grid
 
+from fedquad_flwr.collector import collector_paused
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.splits.partition import DEFAULT_CLIENTS
 from fedquad_flwr.errors import FedQuadError, describe
@@ -34,7 +35,7 @@ def run_all(runs: list[Config], grid: Grid, engine: "Engine | None") -> list[str
         busiest = max(_per_round(cfg) if cfg.clients else sys.maxsize for cfg in runs)
         at_once = busiest * min(len(runs), MOST_SIDE_BY_SIDE)
         widest = max(cfg.runtime.threads or min(cores(), MOST_THREADS) for cfg in runs)
-        modules = ("timm",) if any(cfg.model.backbone.startswith("timm/") for cfg in runs) else ()
+        modules = _slow_modules(runs)
         engine.needs.set_result(Needs(runs[0].runtime.ray_address, gpus, at_once, widest, modules))
     if len(runs) == 1:
         return [_attempt(runs[0], grid, engine, "")]
@@ -55,9 +56,13 @@ def run_all(runs: list[Config], grid: Grid, engine: "Engine | None") -> list[str
 
 def _attempt(cfg: Config, grid: Grid, engine: "Engine | None", label: str) -> str:
     # These import PyTorch, which takes as long as Ray takes to start meanwhile.
-    from fedquad_flwr.flower.transport import Transport
-    from fedquad_flwr.runs.driver import drive
-    from fedquad_flwr.runs.progress import scores_in_words
+    with collector_paused():
+        from fedquad_flwr.flower.transport import Transport
+        from fedquad_flwr.runs.driver import drive
+        from fedquad_flwr.runs.progress import scores_in_words
+
+        for name in _slow_modules([cfg]):
+            __import__(name)
 
     try:
         summary = drive(cfg, Transport(grid, engine), label)
@@ -66,6 +71,10 @@ def _attempt(cfg: Config, grid: Grid, engine: "Engine | None", label: str) -> st
             log.exception("%sunexpected error", label)
         return f"failed: {describe(error).rstrip('.')}. {what_is_left(cfg, error)}"
     return f"finished: {scores_in_words(summary)}. Results are in {cfg.output}"
+
+
+def _slow_modules(runs: list[Config]) -> tuple[str, ...]:
+    return ("timm",) if any(cfg.model.backbone.startswith("timm/") for cfg in runs) else ()
 
 
 def _side_by_side(runs: list[Config], engine: "Engine") -> int:

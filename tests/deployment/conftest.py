@@ -17,7 +17,7 @@ def near(tmp_path, monkeypatch):
     for name in ("_task_id", "_run_id", "_node_id"):
         monkeypatch.setattr(TaskIdentity, name, 1)
     monkeypatch.setattr("fedquad_flwr.flower.client.log_through_flower", lambda: None)
-    monkeypatch.setattr("fedquad_flwr.flower.executor.gc.freeze", lambda: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setattr("fedquad_flwr.flower.transport.POLL_SECONDS", 0.01)
     sites = NearSites(tmp_path)
     monkeypatch.setattr(SiteHost, "protect", sites.spying_on(SiteHost.protect))
