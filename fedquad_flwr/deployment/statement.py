@@ -50,10 +50,11 @@ NOT_PROTECTED = (
     "show whether an image was used, and something of what the images look like.",
     "Differences between runs. No limit (an epsilon, as in differential privacy) is set on what "
     "all the sums together reveal. A server can subtract two runs that differ by one site or one "
-    "image, and so get that site's or that image's part.",
+    "image, and so get that site's or that image's part. A round that this site misses can be "
+    "subtracted too.",
     "A server that crafts what it sends. It cannot run code here, but it chooses the model and the "
-    "settings. With some, a sum shows single images, and counts of right answers say "
-    "something about one image.",
+    "settings. With some, a sum shows single images or one site's part, and counts of right "
+    "answers say something about one image.",
     "A sum of two sites. Each can subtract its own part, and so derive the other's.",
     "A class that one site has alone. What a sum holds about it, such as its count or its mean, "
     "is that site's.",
