@@ -13,7 +13,6 @@ import ray
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedquad_flwr.collector import collector_paused
 from fedquad_flwr.errors import FedQuadError, Interrupted
 
 log = logging.getLogger(__name__)
@@ -66,6 +65,9 @@ class ClientAppActor:
 
     def __init__(self, path: list[str], modules: tuple[str, ...]) -> None:
         sys.path[:0] = path  # Ray puts the working directory first, where another checkout may lie
+        # Only now: Ray would import whatever this class names before it gets here.
+        from fedquad_flwr.collector import collector_paused
+
         with collector_paused(own_process=True):
             for name in ("fedquad_flwr.flower.records", "fedquad_flwr.simulation.worker", *modules):
                 __import__(name)
