@@ -19,7 +19,7 @@ from safetensors import deserialize
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 # The threads are fixed, since the bits depend on them. The rest only saves time.
-COMMON = ["local.epochs=2", "runtime.threads=1", "eval.every=0", "eval.untrained=false"]
+COMMON = ["local.epochs=2", "runtime.threads=1", "eval.untrained=false"]
 # Of six visits to five clients, some are first visits and at least one finds a client's state.
 SIMULATION = ["clients=5", "participation=0.4", "rounds=3"]
 SITES = ["clients=2", "rounds=2", "local.batch_size=16"]

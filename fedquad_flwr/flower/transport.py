@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -203,4 +204,6 @@ def _emptied(message: Message) -> Reply:
 def _failure(reply: Message) -> Reply:
     if reply.error.code == ErrorCode.NODE_UNAVAILABLE:
         return Reply(error="its SuperNode has gone offline")
-    return Reply(error=printable(str(reply.error.reason)[-300:]))
+    # Flower's simulation wraps an error's text in its class.
+    reason = re.sub(r"(?s)^<class '[\w.]+FedQuadError'>:<'(.*)'>$", r"\1", str(reply.error.reason))
+    return Reply(error=printable(reason[-300:]))

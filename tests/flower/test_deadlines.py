@@ -84,3 +84,9 @@ def test_a_long_wait_says_each_minute_whom_it_is_for(ask, said):
     ask({11: (5, 0), 12: (150, 0)}, timeout=3600)
     assert len(said.messages) == 2
     assert all("node 12" in line and "node 11" not in line for line in said.messages)
+
+
+def test_our_own_error_is_told_without_flowers_wrapping():
+    wrapped = "<class 'fedquad_flwr.errors.FedQuadError'>:<'its Ray worker died 3 times'>"
+    reply = SimpleNamespace(error=SimpleNamespace(code=0, reason=wrapped))
+    assert transport._failure(reply).error == "its Ray worker died 3 times"
