@@ -1,5 +1,6 @@
 """What one client computes from its training images. Each job pauses to let others run."""
 
+import copy
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import astuple
 from functools import partial
@@ -125,7 +126,9 @@ def centres(order: Order, client: int, executor: Executor) -> Work:
     index, images = order.host.images_of(order.task, order.dataset, client), order.dataset.train
     yield
     executor.replica.load(order.weights)
-    rows = {"centres": embed(executor.replica.network, images.pixels, index).cpu()}
+    network = copy.copy(executor.replica.network)
+    network.bf16 = False  # images are compared with the centres in fp32
+    rows = {"centres": embed(network, images.pixels, index).cpu()}
     sums = partial(class_sums, rows, torch.tensor(images.labels[index]), len(order.dataset.classes))
     return Answer({}, sums, images=len(index))
 

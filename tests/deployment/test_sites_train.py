@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load
 from site_images import CLASSES, simulate, write_site, write_sites
 
+from fedquad_flwr import inference
 from fedquad_flwr.deployment.storage import SiteStorage
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.flower.server import _settle
@@ -64,6 +65,19 @@ def test_a_model_without_a_head_gets_centres(near, root, tmp_path, no_page):
     assert summary["centres_accuracy"] == expected["centres_accuracy"]
     for name, row in summary["sites"].items():
         assert row["local_only"] == expected["sites"][name]["local_only"] | {"all": None}
+
+
+def test_centres_are_the_stored_models_mean_embeddings_in_any_precision(near, tmp_path, no_page):
+    root = tmp_path / "images"
+    for name in "ab":
+        near.connect(write_site(root / name, {"cat": 10, "dog": 10}))
+        write_site(root / name, {"cat": 5}, split="test")
+    near.run(QUICK + "rounds=1 method=supcon")
+    model = inference.load(near.output)
+    model.network.bf16 = False
+    for centre, name in zip(model.centres, model.classes, strict=True):
+        _, rows = model.embed(sorted(root.glob(f"*/train/{name}")))
+        torch.testing.assert_close(centre, torch.tensor(rows).mean(0), atol=2e-5, rtol=1e-4)
 
 
 def test_two_classes_and_a_site_with_one_of_them(near, tmp_path, no_page):
