@@ -46,7 +46,6 @@ class _Again(Exception):
 
 
 class _Masked(NamedTuple):
-    task: Task
     reply: Reply  # without its vector
     receipt: Receipt
 
@@ -88,7 +87,7 @@ class SecureSum:
         try:
             if reply.error is not None:
                 raise BadReply(reply.error)
-            self._take(client, task, reply)
+            self._take(client, reply)
         except BadReply as error:
             self.exchange.missing[client] = str(error)
         except ValidationError:
@@ -150,7 +149,7 @@ class SecureSum:
         self._opened_for: dict[int, list[str]] = {}  # of all who answered; mostly empty
         self._ask_again = False
 
-    def _take(self, client: int, task: Task, reply: Reply) -> None:
+    def _take(self, client: int, reply: Reply) -> None:
         exchange, said, name = self.exchange, reply.details, self._name(client)
         has_masked = "receipt" in said
         query = as_masked(exchange.query, with_answer=has_masked)
@@ -179,7 +178,7 @@ class SecureSum:
             if self.keep:
                 self._vectors[name] = vector.tobytes().hex()
             rest = {key: each for key, each in reply.tensors.items() if key != "masked"}
-            self._masked[client] = _Masked(task, Reply(said, rest), receipt)
+            self._masked[client] = _Masked(Reply(said, rest), receipt)
         elif opened_for in ([], sorted(self.terms.offers)):
             raise BadReply("its reply is malformed")
         self._opened_for[client] = opened_for

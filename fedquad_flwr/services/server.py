@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+from fedquad_flwr.deployment.admission import ADMITTED
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.flower.control import Control, KeyWasRemoved, NoAnswer
 from fedquad_flwr.runs.submissions import VARIABLE
@@ -39,7 +40,7 @@ def serve(folder: ServerFolder) -> None:
         except (FedQuadError, OSError) as error:
             log.warning("`flwr` may not find this server: %s", error)
         os.environ["FLWR_HOME"] = str(folder.path / ".flwr")  # where Flower unpacks each run's app
-        os.environ["FEDQUAD_ADMITTED"] = str(folder.admitted)
+        os.environ[ADMITTED] = str(folder.admitted)
         os.environ[VARIABLE] = str(folder.submissions.folder)
         stack.callback(supervisor.stop)
         while True:
