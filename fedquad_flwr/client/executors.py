@@ -1,6 +1,7 @@
 """A worker's clients train side by side, each on a replica of the model that stays in memory."""
 
 import copy
+import json
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from fedquad_flwr.allocator import keep_freed_memory
 from fedquad_flwr.client.recorder import Recorder
 from fedquad_flwr.evaluation.feature_cache import FeatureCache
 from fedquad_flwr.evaluation.threads import use_threads
+from fedquad_flwr.methods.build import with_modules
 from fedquad_flwr.models.inherited import inherit
 from fedquad_flwr.models.network import initial_network
 from fedquad_flwr.models.replica import Replica
@@ -42,7 +44,8 @@ def threads(count: int, each: int) -> ThreadPoolExecutor:
 class Replicas:
     """The resident models of one run: as many as are ever in use at once.
 
-    `cache` is the folder of the data cache, where a frozen backbone's features are kept.
+    `cache` is the folder of the data cache, where a frozen backbone's features are kept. `method`
+    is the method as JSON, if its terms have modules.
     """
 
     def __init__(
@@ -53,9 +56,11 @@ class Replicas:
         bf16: bool,
         inherited: bytes = b"",
         cache: Path | None = None,
+        method: str = "{}",
     ) -> None:
         # Frozen layers come from here, and so does the start of local ones.
-        self._network = inherit(initial_network(spec, seed), inherited)
+        network = with_modules(initial_network(spec, seed), json.loads(method), seed)
+        self._network = inherit(network, inherited)
         self._network.cache = FeatureCache(cache) if cache else None
         self.spec, self._device, self._bf16 = spec, device, bf16
         self._idle: list[Replica] = []

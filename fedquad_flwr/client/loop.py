@@ -31,23 +31,28 @@ def train(visit: ClientVisit) -> Iterator[None]:
     during = Randomness(parts, visit.rng, replica.device).during
     with during("terms"):
         local, terms = cfg.local, build_terms(cfg.method)
-    plan = Plan(cfg, visit.store, visit.index, max(term.partners for term in terms), visit.rng)
+    plan = Plan(cfg, visit.store, visit.index, terms, visit.rng)
     # Keep BatchNorm's running statistics equally fresh, however many passes a step makes.
-    replica.train(bn_momentum=1 - (1 - cfg.model.bn_momentum) ** (1 / plan.passes))
+    passes = plan.passes + sum(view.embedded for view in plan.views.values())
+    replica.train(bn_momentum=1 - (1 - cfg.model.bn_momentum) ** (1 / passes))
     optimizer = Optimizer(local, replica.parameters, under("optimizer", visit.state), visit.hold)
     total = visit.hold(replica.parameters.new_zeros(()))
     shared = replica.flat["parameters"]  # terms never see the local ones, which follow these
     shared_gradient = replica.gradient[: len(shared)]
     with during("terms"):
-        for term in terms:
+        modules = dict(replica.network.terms.items())
+        for name, term in zip(cfg.method["terms"], terms, strict=True):
+            if name in modules:
+                term.module = modules[name]  # type: ignore[misc]
             term.begin(visit)
+    followers = [term for term in terms if type(term).after_step is not Term.after_step]
     replayable = all(term.replayable for term in terms)
     # A generator can't be seeded in a recording, and replayable terms promise not to draw.
     in_step: Any = nullcontext if replayable and visit.recorder else during
 
     def take_step(packed: Tensor) -> None:
         with in_step("forward"):
-            step = _forward(visit, PlannedBatch.unpack(packed, plan.passes), plan.partners)
+            step = _forward(visit, PlannedBatch.unpack(packed, plan.passes), plan)
         with in_step("terms"):
             loss = reduce(add, (_weighted(term, step) for term in terms))
         with in_step("backward"):
@@ -56,6 +61,10 @@ def train(visit: ClientVisit) -> Iterator[None]:
             for term in terms:
                 term.correct(shared_gradient, shared)
         optimizer.step(replica.gradient)
+        if followers:  # taking the generator again would move on the seeds of the others' draws
+            with in_step("terms"):
+                for term in followers:
+                    term.after_step(shared)
         total.add_(loss.detach(), alpha=len(step.labels))
 
     run = visit.replaying(take_step) if replayable else take_step
@@ -80,17 +89,21 @@ def _weighted(term: Term, step: Step) -> Any:
     return term.loss(step) if term.weight == 1 else term.weight * term.loss(step)
 
 
-def _forward(visit: ClientVisit, batch: PlannedBatch, partners: int) -> Step:
+def _forward(visit: ClientVisit, batch: PlannedBatch, plan: Plan) -> Step:
     upload, head = visit.store.upload, visit.replica.network.head
     (pixels, z), *others = (visit.forward(batch, number) for number in range(len(batch.images)))
     labels, quadruplets = upload(batch.labels), None
     if others:
         roles = torch.stack([embeddings for _, embeddings in others])
         quadruplets = Quadruplets(z, roles, upload(batch.valid).bool())
-    elif partners:
+    elif plan.partners:
         drawn, valid = upload(batch.partners), upload(batch.valid).bool()
         quadruplets = gather_quadruplets(z, labels, drawn, valid, visit.cfg.method["mining"])
     logits = torch.empty(0) if head is None else head(z)
     positions = upload(batch.positions[0])
     targets = labels if visit.label_matrix is None else visit.label_matrix[positions]
-    return Step(pixels, positions, labels, z, logits, quadruplets, targets)  # type: ignore[arg-type]
+    views = {
+        name: visit.view(batch.images[0], view, batch.draws[number])
+        for number, (name, view) in enumerate(plan.views.items(), plan.passes)
+    }
+    return Step(pixels, positions, labels, z, logits, quadruplets, targets, views)  # type: ignore[arg-type]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedquad_flwr.client.plan import passes_per_step
+from fedquad_flwr.client.plan import passes_per_step, views_of
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.hardware import cores, memory
@@ -24,7 +24,8 @@ def clients_that_fit(cfg: Config, network: Network, largest: int, refuse: bool =
     If not even one can, the error says what to lower. Without `refuse`, the answer is then 1.
     """
     trained = sum(each.nbytes for each in network.parameters() if each.requires_grad)
-    passes = passes_per_step(cfg, max(term.partners for term in build_terms(cfg.method)))
+    terms = build_terms(cfg.method)
+    passes = passes_per_step(cfg, max(term.partners for term in terms)) + len(views_of(terms))
     image, batch = passes * bytes_per_image(network), min(largest, cfg.local.batch_size)
     free, fixed = room(cfg, network.mean.device), MODEL_COPIES * trained
     step = fixed + batch * image

@@ -13,7 +13,9 @@ from torch import Tensor
 from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.augment import draw_moves
+from fedquad_flwr.data.distort import DISTORTIONS, DRAWS, LEVELS
 from fedquad_flwr.data.labels import label_sets
+from fedquad_flwr.methods import Term, View
 from fedquad_flwr.objectives.sampling import PartnerSampler, epoch_batches
 
 AHEAD = 4096  # images: enough that NumPy's cost for each call vanishes
@@ -28,16 +30,24 @@ class PlannedBatch(NamedTuple):
     positions: Tensor  # (passes, N), among the client's images
     images: Tensor  # (passes, N), the same images in the store
     moves: Tensor  # (2, passes, N), down and across, for `augment`
+    draws: Tensor  # (passes + views, DRAWS, N), or empty if the moves say it all
 
     @staticmethod
     def rows(passes: int) -> list[int]:
-        """How many rows of the packed tensor each field takes, in order."""
+        """How many rows of the packed tensor each field takes, in order. `draws` has the rest."""
         return [1, 2, 3, passes, passes, 2 * passes]
 
     @classmethod
     def unpack(cls, packed: Tensor, passes: int) -> "PlannedBatch":
-        labels, valid, partners, positions, images, moves = packed.split(cls.rows(passes))
-        return cls(labels[0], valid, partners, positions, images, moves.unflatten(0, (2, passes)))
+        rows = cls.rows(passes)
+        labels, valid, partners, positions, images, moves = packed[: sum(rows)].split(rows)
+        draws = packed[sum(rows) :].unflatten(0, (-1, DRAWS))
+        moves = moves.unflatten(0, (2, passes))
+        return cls(labels[0], valid, partners, positions, images, moves, draws)
+
+
+def views_of(terms: list[Term]) -> dict[str, View]:
+    return {name: view for term in terms for name, view in term.views.items()}
 
 
 def passes_per_step(cfg: Config, partners: int) -> int:
@@ -46,19 +56,20 @@ def passes_per_step(cfg: Config, partners: int) -> int:
 
 
 class Plan:
-    """`partners` is how many the terms want beside each anchor."""
+    """The steps of one visit, with the partners and views that the `terms` want."""
 
     def __init__(
         self,
         cfg: Config,
         store: ImageStore,
         index: np.ndarray,
-        partners: int,
+        terms: list[Term],
         rng: Callable[[str], np.random.Generator],
     ) -> None:
-        self.local, self.store, self.index, self.partners = cfg.local, store, index, partners
+        self.local, self.store, self.index = cfg.local, store, index
+        self.partners, self.views = max(term.partners for term in terms), views_of(terms)
         self.labels, self.rng = label_sets(store.labels[index]), rng
-        self.passes = passes_per_step(cfg, partners)
+        self.passes = passes_per_step(cfg, self.partners)
         self.full_quadruplets = 0  # anchors so far that have all three partners
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -68,15 +79,27 @@ class Plan:
         batch_rng, partner_rng = rng("batches"), rng("partners")
         pairs, at_once = local.batching == "pairs", max(1, AHEAD // len(self.index))
         move_rng = None if local.augment == "none" else rng("augment")
+        draw_rng = rng("views") if self.views or local.augment in DISTORTIONS else None
         for first in range(0, local.epochs, at_once):
             batches = [
                 batch
                 for _ in range(min(at_once, local.epochs - first))
                 for batch in epoch_batches(self.labels, local.batch_size, pairs, batch_rng)
             ]
-            packed = self.store.place(self._pack(batches, partner_rng, move_rng))
+            rows = self._pack(batches, partner_rng, move_rng)
+            if draw_rng:
+                rows = np.concatenate([rows, *self._draws(rows.shape[1], draw_rng)])
+            packed = self.store.place(rows)
             for start, stop in pairwise(accumulate(map(len, batches), initial=0)):
                 yield packed[:, start:stop]
+
+    def _draws(self, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        """For each pass, then for each view. A flip or a crop has its moves in the first rows."""
+        for augment in [None] * self.passes + [view.augment for view in self.views.values()]:
+            draws, kind = rng.integers(LEVELS, size=(DRAWS, count)), augment or self.local.augment
+            if kind not in DISTORTIONS:
+                draws[:2] = draw_moves(count, self.store.pixels.shape[1], kind == "flip_crop", rng)
+            yield draws
 
     def _pack(
         self,

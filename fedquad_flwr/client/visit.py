@@ -17,8 +17,10 @@ from fedquad_flwr.client.recorder import Action, Recorder
 from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.augment import augment
+from fedquad_flwr.data.distort import DISTORTIONS, distort
 from fedquad_flwr.evaluation.embed import embed
-from fedquad_flwr.methods import Step
+from fedquad_flwr.methods import Pass, Step, View
+from fedquad_flwr.methods.build import with_modules
 from fedquad_flwr.models.network import drawn_network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.seeds import generator
@@ -47,6 +49,7 @@ class ClientVisit:
         self._augmented = self.cfg.local.augment != "none"
         self._input: tuple[Tensor, Any] | None = None
         self._features: Tensor | None = None
+        self._spares = 0  # of the replica's, those in use
         self.drawing = passes_that_draw(self.replica.network)
         untrained = self.replica.untrained_local
         self._local = {kind: self.state.get(kind, untrained[kind]) for kind in untrained}
@@ -96,15 +99,24 @@ class ClientVisit:
             pixels, prepared = self._input = self._input or self._prepare(batch, number)
         else:
             pixels, prepared = self._prepare(batch, number)
-        embeddings = network.embed(network.features(prepared))
-        return pixels, embeddings[:1] if len(pixels) == 1 else embeddings
+        return pixels, self._embed(prepared, len(pixels))
+
+    def view(self, images: Tensor, view: View, draws: Tensor) -> Pass:
+        """These images of the store, augmented by `draws`."""
+        pixels = self._augment(self.store.take(images), view.augment, draws)
+        head, nothing = self.replica.network.head, torch.empty(0)
+        if not view.embedded:
+            return Pass(pixels, nothing, nothing)
+        embeddings = self._embed(self._prepared(pixels), len(pixels))
+        return Pass(pixels, embeddings, nothing if head is None else head(embeddings))
 
     def weights(self) -> Tensors:
         return self.replica.weights(self.replica.device)
 
     def untrained(self) -> Tensors:
         rng = generator(self.cfg.seed, "own weights", client=self.client)
-        own = Replica(drawn_network(self.replica.network.spec, rng, pretrained=False))
+        network = drawn_network(self.replica.network.spec, rng, pretrained=False)
+        own = Replica(with_modules(network, self.cfg.method, self.cfg.seed))
         return {kind: self.store.upload(vector) for kind, vector in own.weights().items()}
 
     def embeddings(self) -> Tensor:
@@ -130,6 +142,17 @@ class ClientVisit:
         table = self._tabulate(run)  # each epoch would compute the same again
         return lambda step: table[step.positions]
 
+    def replica_of(self, weights: Tensors) -> Replica:
+        own = self.replica
+        if self._spares == len(own.spares):  # kept, since a recording needs the same addresses
+            network = copy.deepcopy(own.network)
+            network.cache = None
+            own.spares.append(Replica(network, own.device.type, network.bf16))
+        spare, self._spares = own.spares[self._spares], self._spares + 1
+        spare.load(self._local | weights)
+        spare.network.eval()
+        return spare
+
     def report(self, name: str, value: Tensor) -> None:
         self.reported[name] = value.detach().clone()
 
@@ -137,12 +160,27 @@ class ClientVisit:
         self.by_class[name] = values.detach()
 
     def _prepare(self, batch: PlannedBatch, number: int) -> tuple[Tensor, Any]:
-        pixels = self.store.take(batch.images[number])
-        if self._augmented:
-            pixels = augment(pixels, self.store.upload(batch.moves[:, number]))
+        distorted = self.cfg.local.augment in DISTORTIONS
+        draws = batch.draws[number] if distorted else batch.moves[:, number]
+        pixels = self._augment(self.store.take(batch.images[number]), None, draws)
+        return pixels, self._prepared(pixels)
+
+    def _augment(self, pixels: Tensor, name: str | None, draws: Tensor) -> Tensor:
+        """Without a name, as `local.augment` says."""
+        name = name or self.cfg.local.augment
+        if name in DISTORTIONS:
+            return distort(pixels, self.store.upload(draws), DISTORTIONS[name])
+        return pixels if name == "none" else augment(pixels, self.store.upload(draws[:2]))
+
+    def _prepared(self, pixels: Tensor) -> Any:
         # BatchNorm needs two values, also where a lone image has shrunk to 1x1.
         images = pixels.expand(2, -1, -1, -1) if len(pixels) == 1 else pixels
-        return pixels, self.replica.network.prepare(images)
+        return self.replica.network.prepare(images)
+
+    def _embed(self, prepared: Any, count: int) -> Tensor:
+        network = self.replica.network
+        embeddings = network.embed(network.features(prepared))
+        return embeddings[:1] if count == 1 else embeddings
 
     def _tabulate(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """`function` of each of the client's images, computed once for all the epochs."""

@@ -1,5 +1,6 @@
 """Serves the clients that a task names side by side, with their images and models resident."""
 
+import json
 import threading
 import time
 from collections.abc import Iterator
@@ -67,9 +68,10 @@ class Worker:
         seed = task.cfg.seed if spec.needs_seed else 0  # so that runs share them
         cache = self.host.dataset(task).folder.parent if spec.has_frozen_part else None
         bf16, inherited = runtime.precision == "bf16", bytes_in(task.tensors)
+        method = json.dumps(task.cfg.method if spec.term_modules else {})
         with self._lock:
             require_weights(spec.backbone, spec.weights, task.cfg.model.weights)
-            return self._replicas(spec, seed, runtime.device, bf16, inherited, cache)
+            return self._replicas(spec, seed, runtime.device, bf16, inherited, cache, method)
 
     def _attend_all(self, task: Task, release: Release) -> Reply:
         runtime, work, order = (

@@ -22,7 +22,8 @@ from fedquad_flwr.tensors import Tensors, under
 class Rehearsal:
     def __init__(self, cfg: Config, spec: ModelSpec) -> None:
         self._cfg = replace(cfg, local=replace(cfg.local, epochs=1))
-        self._replica, self._latest = initial_replica(spec, cfg.seed), (0, dict[str, torch.Size]())
+        self._replica = initial_replica(spec, cfg.seed, method=cfg.method)
+        self._latest = (0, dict[str, torch.Size]())
         # Our terms report the same on every visit. Others' may go by a client's state or images.
         terms = build_terms(cfg.method)
         self._reports_vary = any(not type(t).__module__.startswith("fedquad_flwr.") for t in terms)

@@ -43,4 +43,4 @@ def set_up_deployment(
         if earlier:
             spec = registry.spec = earlier.continued(spec)
     population = RemoteClients(cfg, registry, spec)
-    return population, RemoteScorer(population), initial_replica(spec, cfg.seed)
+    return population, RemoteScorer(population), initial_replica(spec, cfg.seed, method=cfg.method)

@@ -39,7 +39,8 @@ def with_mean_local_layers(
     # Only rounds=0, which asks for the untrained network, has no clients.
     model.load(weights | (exchange.run().mean if clients else model.untrained_local))
     spec, network = replace(population.spec, local_layers=()), model.network
-    whole = initial_replica(spec, population.cfg.seed, model.device.type, network.bf16)
+    cfg = population.cfg
+    whole = initial_replica(spec, cfg.seed, model.device.type, network.bf16, cfg.method)
     whole.network.load_state_dict(network.state_dict())
     whole.network.cache = network.cache
     return whole, exchange.bytes

@@ -1,6 +1,8 @@
 """The model that a run begins with."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +10,8 @@ from fedquad_flwr.client.device import choose_precision
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import normalisation, some
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.methods.build import build_terms, check_several_labels
+from fedquad_flwr.methods.build import build_terms, check_several_labels, with_modules
+from fedquad_flwr.methods.term import Term
 from fedquad_flwr.models.backbones import (
     feature_count,
     find_weights,
@@ -35,7 +38,8 @@ def model_spec(
         check_several_labels(cfg.method)
     elif len(classes) < 2:
         raise FedQuadError(f"training needs two classes or more, and the data has {some(classes)}")
-    model, head = cfg.model, any(term.needs_head for term in build_terms(cfg.method))
+    terms = build_terms(cfg.method)
+    model, head = cfg.model, any(term.needs_head for term in terms)
     usual = ((128.0,) * channels, (64.0,) * channels) if moments is None else normalisation(moments)
     mean, std = pretrained_normalisation(model.backbone, channels) or usual
     spec = ModelSpec(
@@ -57,12 +61,22 @@ def model_spec(
         weights=find_weights(model.backbone, model.weights),
         tuned_blocks=model.tuned_blocks,
         unit_length=model.unit_length,
+        term_modules=any(type(term).build is not Term.build for term in terms),
     )
     if model.embedding is None:
         spec = replace(spec, embedding=feature_count(spec))
-    check_network(spec, cfg, choose_precision(cfg.runtime.precision, "cpu") == "bf16")
+    bf16 = choose_precision(cfg.runtime.precision, "cpu") == "bf16"
+    check_network(spec, cfg, bf16, partial(with_modules, method=cfg.method, seed=cfg.seed))
     return spec
 
 
-def initial_replica(spec: ModelSpec, seed: int, device: str = "cpu", bf16: bool = False) -> Replica:
-    return Replica(initial_network(spec, seed), device, bf16)
+def initial_replica(
+    spec: ModelSpec,
+    seed: int,
+    device: str = "cpu",
+    bf16: bool = False,
+    method: dict[str, Any] | None = None,
+) -> Replica:
+    """One whose weights travel needs the `method`, for its terms' modules."""
+    network = initial_network(spec, seed)
+    return Replica(with_modules(network, method, seed) if method else network, device, bf16)

@@ -11,7 +11,7 @@ from fedquad_flwr.methods.batch_losses import (
 )
 from fedquad_flwr.methods.drift import ControlVariates, ModelContrast, Proximal
 from fedquad_flwr.methods.prototypes import Prototypes
-from fedquad_flwr.methods.term import Step, Term, Visit
+from fedquad_flwr.methods.term import Pass, Step, Term, View, Visit
 
 __all__ = [
     "NOT_NEGATIVE",
@@ -20,6 +20,7 @@ __all__ = [
     "CrossEntropy",
     "FedQuad",
     "ModelContrast",
+    "Pass",
     "Prototypes",
     "Proximal",
     "Quadruplet",
@@ -28,6 +29,7 @@ __all__ = [
     "SupCon",
     "Term",
     "Triplet",
+    "View",
     "Visit",
     "between",
 ]

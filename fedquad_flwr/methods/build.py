@@ -6,7 +6,9 @@ from fedquad_flwr import methods
 from fedquad_flwr.config.parts import build_part, check_part, find_part
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.methods.term import Term
-from fedquad_flwr.models.global_generator import IN_USE
+from fedquad_flwr.models.global_generator import IN_USE, seeded
+from fedquad_flwr.models.network import Network
+from fedquad_flwr.seeds import generator
 
 _OURS = {name: x for name, x in vars(methods).items() if Term in getattr(x, "__mro__", ())[1:]}
 
@@ -14,6 +16,17 @@ _OURS = {name: x for name, x in vars(methods).items() if Term in getattr(x, "__m
 def build_terms(method: dict[str, Any]) -> list[Term]:
     with IN_USE:  # a user's term may draw, while another run of a sweep makes its network
         return [_build(f"method.terms.{name}", **term) for name, term in method["terms"].items()]
+
+
+def with_modules(network: Network, method: dict[str, Any], seed: int) -> Network:
+    """Add the terms' own modules to an untrained network, with the weights of this seed."""
+    if network.spec.term_modules:
+        for name, term in zip(method["terms"], build_terms(method), strict=True):
+            with seeded(generator(seed, f"module of {name}")):
+                if (module := term.build(network)) is not None:
+                    network.terms[name] = module
+        network.freeze()
+    return network
 
 
 def check_terms(method: dict[str, Any]) -> None:

@@ -1,14 +1,31 @@
 """What a term of the local objective is, and what it can see."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
+from fedquad_flwr.models.network import Network
+from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.objectives import Quadruplets
 from fedquad_flwr.tensors import Tensors
+
+
+class View(NamedTuple):
+    """Asks for the batch's images once more, under an augmentation that is drawn afresh."""
+
+    augment: Literal["none", "flip", "flip_crop", "strong", "simclr"] | None = None  # local.augment
+    embedded: bool = True  # if not, they make no pass through the network
+
+
+class Pass(NamedTuple):
+    """What a `View` gives, with a row for each image of the batch."""
+
+    pixels: Tensor
+    embeddings: Tensor  # empty unless the view is `embedded`
+    logits: Tensor  # also empty without a head
 
 
 @dataclass
@@ -23,6 +40,7 @@ class Step:
     quadruplets: Quadruplets  # None unless a term sets `partners`
     # With several labels, a column for each, of 1, 0 or -1 (not known). Otherwise `labels` again.
     targets: Tensor = None  # type: ignore[assignment]
+    views: dict[str, Pass] = field(default_factory=dict)  # by the names in `Term.views`
 
     def __post_init__(self) -> None:
         self.targets = self.labels if self.targets is None else self.targets
@@ -60,6 +78,12 @@ class Visit(Protocol):
     def frozen(self, weights: Tensors) -> Callable[[Step], Tensor]:
         """A function that gives another model's embeddings of a step's images."""
 
+    def replica_of(self, weights: Tensors) -> Replica:
+        """Another model for this visit, such as a teacher. It is in evaluation mode.
+
+        Steps may run its `network`, and change its flat `parameters` in place.
+        """
+
     def report(self, name: str, value: Tensor) -> None:
         """Have the server average `value` over the clients, weighted by image count."""
 
@@ -76,16 +100,27 @@ class Term:
 
     weight: float = 1.0
 
+    module: ClassVar[Any] = None  # from `begin` on: what `build` made, as this client trains it
     needs_head: ClassVar[bool] = False
     several_labels: ClassVar[bool] = False  # whether it can take images with any number of labels
     partners: ClassVar[int] = 0  # images beside the anchor: 2 for triplets, 3 for quadruplets
+    views: ClassVar[dict[str, View]] = {}  # terms that give the same name share the view
     # A GPU may record a step's operations and replay them, for other clients too, without calling
-    # `loss` or `correct`. They must then depend on nothing but the step, the term's settings and
-    # what `begin` got from `visit.hold` or `visit.frozen`, and read no tensor's values in Python.
+    # `loss`, `correct` or `after_step`. They must then depend on nothing but the step, the term's
+    # settings and module, and what `begin` got from `visit.hold`, `visit.frozen` or
+    # `visit.replica_of`, and read no tensor's values in Python.
     replayable: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.replayable = vars(cls).get("replayable", False)  # a promise is not inherited
+
+    def build(self, network: Network) -> nn.Module | None:
+        """A module of the term's own, such as a projector, for the untrained `network`.
+
+        It is trained and averaged with the network, as its layer `terms.NAME`, and left out of the
+        model file. This may also set the network's first weights.
+        """
+        return None
 
     def begin(self, visit: Visit) -> None:
         """Before the first step."""
@@ -96,6 +131,9 @@ class Term:
 
     def correct(self, gradient: Tensor, parameters: Tensor) -> None:
         """Change the shared parameters' flat gradient in place, before the optimiser sees it."""
+
+    def after_step(self, parameters: Tensor) -> None:
+        """After each step of the optimiser, with the shared parameters as one flat vector."""
 
     def end(self, visit: Visit) -> None:
         """After the last step."""

@@ -1,6 +1,7 @@
 """A network that would fail, or train to a wrong model, is refused before the first round."""
 
 import copy
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +20,18 @@ from fedquad_flwr.seeds import generator
 MOST_READ_OUT = 8192  # features: each client sends half of a square with this side
 
 
-def check_network(spec: ModelSpec, cfg: Config, bf16: bool) -> None:
-    """For the user's own backbone and for parameter groups. Our own settings need none of it."""
+def check_network(
+    spec: ModelSpec, cfg: Config, bf16: bool, with_modules: Callable[[Network], Network]
+) -> None:
+    """For the user's own backbone and for parameter groups. Our own settings need none of it.
+
+    `with_modules` adds the terms' modules to a network.
+    """
     if not (spec.own_backbone or spec.local_layers or spec.frozen_layers):
         return
     network = drawn_network(spec, generator(0, "trial"), pretrained=False)
-    _check_groups(network, cfg)
+    _check_groups(with_modules(network), cfg)
+    network.terms.clear()
     if not spec.own_backbone:
         return
     if cfg.model.readout != "none" and network.embedding.in_features > MOST_READ_OUT:
@@ -60,7 +67,7 @@ def _check_groups(network: Network, cfg: Config) -> None:
         raise FedQuadError("method.parameters leaves no parameter to share")
     if cfg.model.whiten and "backbone.conv1.weight" not in shared:
         raise FedQuadError("model.whiten=true needs a shared first layer: see method.parameters")
-    solved = {name for name in network.state_dict() if not name.startswith("backbone.")}
+    solved = {name for name in network.predicting_tensors() if not name.startswith("backbone.")}
     if cfg.model.readout != "none" and solved - shared.keys() - local.keys():
         raise FedQuadError("model.readout replaces the layers that method.parameters.frozen names")
 

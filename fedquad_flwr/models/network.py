@@ -42,6 +42,10 @@ class Network(nn.Module):
         self.head = nn.Linear(spec.embedding, len(spec.classes)) if spec.head else None
         if spec.unit_length:
             _keep_distances(self.embedding, self.head)
+        self.terms = nn.ModuleDict()  # by the term's name. Only training uses them
+        self.freeze()
+
+    def freeze(self) -> None:
         for module in self.frozen_modules():
             module.requires_grad_(False).eval()
 
@@ -51,6 +55,10 @@ class Network(nn.Module):
     def changing_tensors(self) -> tuple[Tensors, Tensors]:
         """The shared tensors and the local ones."""
         return changing_tensors(self, layers(self, self.spec.local_layers), self.frozen_modules())
+
+    def predicting_tensors(self) -> Tensors:
+        """The `state_dict` without the terms' modules."""
+        return {name: t for name, t in self.state_dict().items() if not name.startswith("terms.")}
 
     def place(self, device: str) -> "Network":
         """Convolutions are faster with the channels last, but a user's `.view` would fail."""

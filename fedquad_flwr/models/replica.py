@@ -31,6 +31,7 @@ class Replica:
         shared, local = network.changing_tensors()
         self._parts = _by_kind(SHARED, shared) | (_by_kind(LOCAL, local) if local else {})
         self._flatten()
+        self.spares: list[Replica] = []  # copies that its visits reuse, such as for a teacher
         self.untrained_local = self.local_weights(self.device)
 
     def load(self, weights: Tensors) -> None:

@@ -30,6 +30,7 @@ class ModelSpec:
     unknown_below: float | None = None  # an image with no logit as high is of an unknown class
     enrolled: tuple[int, ...] = ()  # the last classes weren't trained: each one's number of images
     enrolled_scale: float = 0.0  # turns their cosines into logits
+    term_modules: bool = False  # in training, the network also holds the modules of its terms
 
     @property
     def trained_classes(self) -> int:
@@ -53,7 +54,7 @@ class ModelSpec:
         """Whether a client may use random weights that the server doesn't send."""
         drawn = self.has_frozen_part and not self.weights
         unsent = drawn or self.local_layers or self.frozen_layers
-        return bool(unsent or self.own_backbone)
+        return bool(unsent or self.own_backbone or self.term_modules)
 
     @property
     def has_frozen_part(self) -> bool:

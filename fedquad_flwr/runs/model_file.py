@@ -27,9 +27,10 @@ def save_model(path: Path, network: Network, centres: Tensor | None, precision: 
 
 def model_bytes(network: Network, centres: Tensor | None, precision: str) -> bytes:
     """`centres` holds each class's mean training embedding, NaN where there is none."""
-    tensors = network.state_dict() | ({} if centres is None else {"centres": centres})
+    tensors = network.predicting_tensors() | ({} if centres is None else {"centres": centres})
+    spec = replace(network.spec, term_modules=False)
     # One key, because safetensors writes several in no fixed order.
-    header = {"format": FORMAT, "spec": asdict(network.spec), "precision": precision}
+    header = {"format": FORMAT, "spec": asdict(spec), "precision": precision}
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     return save(plain, {"fedquad": json.dumps(header)})
 

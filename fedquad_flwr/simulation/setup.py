@@ -36,6 +36,6 @@ def set_up_simulation(
     # The server of a cluster may have other hardware than its workers.
     device = "cpu" if cfg.runtime.device == "cpu" else choose_device("auto")
     bf16 = choose_precision(cfg.runtime.precision, device) == "bf16"
-    replica = initial_replica(spec, cfg.seed, device, bf16)
+    replica = initial_replica(spec, cfg.seed, device, bf16, cfg.method)
     replica.network.cache = FeatureCache(dataset.folder.parent)
     return VirtualClients(cfg, split, link, replica.network, record), scorer, replica
