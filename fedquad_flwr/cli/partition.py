@@ -53,12 +53,16 @@ def main(argv: list[str]) -> None:
     print(printable(title), end="\n\n")
     for table in (split_table(split.counts), heat_table(split.counts, sites)):
         print(printable(as_text(table)))
+    if split.distortion.label_noise:
+        wrong = (split.dataset.train.labels != dataset.train.labels).sum()
+        print(f"{wrong:,} training labels are wrong, and are counted above as they are given.\n")
 
     folder = Path(cfg.output or new_folder(Path("outputs").resolve(), "split"))
     folder.mkdir(parents=True, exist_ok=True)
     saved = SavedSplit(
-        split.owners, split.client_count, cfg.eval.validation, split.by_site, cfg.data.rules
-    )
+        split.owners, split.client_count, cfg.eval.validation, split.by_site, cfg.data.rules,
+        split.distortion,
+    )  # fmt: skip
     save_split(folder / SPLIT_FILE, saved, dataset)
     write_atomically(folder / PAGE, split_html(title, split.counts, dataset.classes, sites))
     print(printable(f"The heat map and the sizes: {folder / PAGE}\nTo train on this split:"))

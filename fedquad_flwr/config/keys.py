@@ -9,7 +9,8 @@ from fedquad_flwr.config.schema import Config, MethodKeys
 
 # Where and how patiently a run is carried out. None of these changes what it is.
 CIRCUMSTANCES = {
-    *("output", "resume", "tensorboard", "data.cache", "runtime.nodes", "runtime.ray_address"),
+    *("output", "resume", "data.cache", "runtime.nodes", "runtime.ray_address"),
+    *("tensorboard", "mlflow", "wandb"),
     *("faults.quorum", "faults.round_timeout", "faults.connect_timeout", "runtime.memory"),
 }
 # Where its inputs are. They may move, since a run knows them by their content.

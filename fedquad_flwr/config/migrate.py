@@ -15,7 +15,8 @@ _ADDED = {
     "data.windows",
     *("model.weights", "model.unit_length", "model.tuned_blocks"),
     *("eval.scores", "eval.calibration_share", "runtime.memory"),
-    *("model.init", "model.init_id"),
+    *("model.init", "model.init_id", "eval.personal", "mlflow", "wandb"),
+    *("partition.feature_skew", "partition.label_noise", "partition.noisy_clients"),
     *("aggregator", "aggregator_settings", "transforms", "transform_settings", "faults.poisoned"),
 }
 

@@ -33,7 +33,8 @@ RANGE = Rule(
     "two numbers as [LOW,HIGH], the first below the second",
     lambda values: len(values) == 2 and all(map(_LEVEL.allows, values)) and values[0] < values[1],
 )
-_PARTITION = one_of("dirichlet", "pooled", "iid", "classes", "quantity", "sites", "saved")
+_UNSAVED = ("dirichlet", "pooled", "iid", "classes", "quantity", "sites")
+_PARTITION = one_of(*_UNSAVED, "saved")
 _ALPHA = number("above 0 (inf is IID)", lambda x: x >= 1e-100)
 _BACKBONE = Rule(
     "cnn, resnet18, resnet18_gn, timm/NAME or your own as MODULE.CLASS",
@@ -158,6 +159,15 @@ class PartitionConfig(Section):
     ] = 0.5
     classes_per_client: Annotated[int, POSITIVE, OnlyFor("classes"), "that a client holds"] = 2
     path: Annotated[str | None, OnlyFor("saved"), "a file of `fedquad partition`"] = None
+    feature_skew: Annotated[
+        float, between(0, 1), OnlyFor(*_UNSAVED), "how much the clients' cameras differ"
+    ] = 0.0
+    label_noise: Annotated[
+        float, between(0, 1), OnlyFor(*_UNSAVED), "the chance that a training label is wrong"
+    ] = 0.0
+    noisy_clients: Annotated[
+        float, SHARE, OnlyFor(*_UNSAVED), "the share of the clients that have that label noise"
+    ] = 1.0
 
     def conflicts(self) -> Iterator[str]:
         if self.name == "saved" and not self.path:
@@ -168,7 +178,9 @@ class PartitionConfig(Section):
 class ModelConfig(Section):
     backbone: Annotated[str, _BACKBONE, "the network under the embedding"] = "cnn"
     weights: Annotated[str | None, "a local file of the pretrained weights; null: download"] = None
-    embedding: Annotated[int | None, between(1, 8192), "its length; null: the backbone's"] = 128
+    embedding: Annotated[
+        int | None, between(0, 8192), "its length; null: the backbone's; 0: no layer of its own"
+    ] = 128
     unit_length: Annotated[bool, "scale features and embeddings to length 1"] = False
     init: Annotated[str | None, "an earlier run or model file to start from"] = None
     init_id: Annotated[str | None, "a digest of that model, which the run fills in"] = None
@@ -186,6 +198,8 @@ class ModelConfig(Section):
     def conflicts(self) -> Iterator[str]:
         if self.whiten and (self.backbone != "cnn" or self.frozen):
             yield "model.whiten=true needs model.backbone=cnn and model.frozen=false"
+        if self.embedding == 0 and self.readout != "none":
+            yield "model.embedding=0 needs model.readout=none"
         if self.unit_length and self.readout in ("plain", "mirrored"):
             yield f"model.readout={self.readout} needs model.unit_length=false"
         for key in ("weights", "tuned_blocks"):
@@ -223,6 +237,7 @@ class EvalConfig(Section):
     untrained: Annotated[bool, "score the untrained network, as the floor"] = True
     local_models: Annotated[bool, "measure the local models' embeddings before aggregation"] = False
     local_only: Annotated[bool, "also train and score each client alone"] = False
+    personal: Annotated[bool, "also score a shared model on each client's own test images"] = False
     validation: Annotated[float, BELOW_ONE, "the share of the training images to hold out"] = 0.0
     patience: Annotated[int | None, POSITIVE, "evaluations without a gain before stopping"] = None
     positive_class: Annotated[str | None, "of two classes; null: the second by name"] = None
@@ -293,6 +308,8 @@ class Config(Section):
     )
     output: Annotated[str | None, "the run's folder; null: a new one under outputs/"] = None
     resume: Annotated[str | None, "a run's folder, to go on with it"] = None
+    mlflow: Annotated[bool, "also log to MLflow; local, unless MLFLOW_TRACKING_URI is set"] = False
+    wandb: Annotated[bool, "also log to W&B; offline, unless WANDB_MODE=online"] = False
     tensorboard: Annotated[bool, "also log to TensorBoard"] = False  # last: it ends a stored file
 
     def check(self, prefix: str = "") -> None:

@@ -43,6 +43,8 @@ def _unused(cfg: Config) -> Iterator[tuple[str, str]]:
         group = key.partition(".")[0]
         if (chosen := getattr(cfg, group).name) not in readers:
             yield key, f"it is for {group}={' or '.join(readers)}, not {group}={chosen}"
+    if not cfg.partition.label_noise:
+        yield "partition.noisy_clients", "partition.label_noise is 0"
     kinds = [term["type"] for term in cfg.method["terms"].values()]
     # A user's own term, which is named with its module, may draw partners.
     if not any(kind in TERMS_WITH_PARTNERS or "." in kind for kind in kinds):

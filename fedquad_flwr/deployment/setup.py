@@ -27,6 +27,8 @@ def set_up_deployment(
         raise FedQuadError("eval.local_models needs pooled test images, so only a simulation")
     if cfg.faults.poisoned:
         raise FedQuadError("faults.poisoned makes clients send bad updates, so only a simulation")
+    if cfg.partition.feature_skew or cfg.partition.label_noise:
+        raise FedQuadError("partition.feature_skew and .label_noise are only for a simulation")
     if cfg.data.unseen_classes:
         raise FedQuadError("data.unseen_classes needs pooled test images, so only a simulation")
     check_no_way_around(cfg)

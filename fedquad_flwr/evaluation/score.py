@@ -146,10 +146,9 @@ def score(
     full: bool,
     scores: Collection[str] = metrics.PROTOCOLS,
     instead: Selection | None = None,
-    test_index: np.ndarray | None = None,
     positive: int = 1,
 ) -> Scores:
-    """Score on the data set's test images, on those in `test_index`, or on others `instead`.
+    """Score on the data set's test images, or on others `instead`.
 
     `full` adds those of kNN and the probe that are in `scores`, from `dataset.train[train_index]`,
     and the class centres if one of them is or if there is no head. It embeds the test images in
@@ -159,7 +158,7 @@ def score(
     classes, exact = len(dataset.classes), copy.copy(network)
     exact.bf16 = network.bf16 and not full
     parts = [_embedded(exact, *each) for each in instead or ()]
-    parts = parts or [_embedded(exact, dataset.test, test_index)]
+    parts = parts or [_embedded(exact, dataset.test, None)]
     queries, labels = map(torch.cat, zip(*parts, strict=True))
     others, centres = {}, None
     if full and dataset.target == "one" and (network.head is None or set(scores) - {"head"}):

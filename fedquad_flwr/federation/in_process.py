@@ -19,10 +19,10 @@ class Federation(Server):
     def __init__(self, cfg: Config, dataset: Dataset) -> None:
         cfg.check()
         check_terms(cfg.method)
-        self.link = DirectLink(
-            SimulatedWorker(cores(), lambda _: dataset).handle, cfg.runtime.nodes
-        )
-        super().__init__(*set_up_simulation(cfg, split_clients(cfg, dataset), self.link))
+        split = split_clients(cfg, dataset)
+        worker = SimulatedWorker(cores(), lambda _: split.dataset)
+        self.link = DirectLink(worker.handle, cfg.runtime.nodes)
+        super().__init__(*set_up_simulation(cfg, split, self.link))
         self.population.greet()
 
     def play(self) -> dict[str, Any]:

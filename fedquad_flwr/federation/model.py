@@ -61,9 +61,12 @@ def model_spec(
         weights=find_weights(model.backbone, model.weights),
         tuned_blocks=model.tuned_blocks,
         unit_length=model.unit_length,
+        identity_embedding=model.embedding == 0,
         term_modules=any(type(term).build is not Term.build for term in terms),
     )
-    if model.embedding is None:
+    if model.embedding == 0 and spec.frozen and not head:
+        raise FedQuadError("model.embedding=0 leaves a frozen backbone without a head no layer")
+    if not model.embedding:
         spec = replace(spec, embedding=feature_count(spec))
     bf16 = choose_precision(cfg.runtime.precision, "cpu") == "bf16"
     check_network(spec, cfg, bf16, partial(with_modules, method=cfg.method, seed=cfg.seed))

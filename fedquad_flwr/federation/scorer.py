@@ -15,6 +15,7 @@ from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.splits.calibration_images import FEWEST
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import fit, no_confidence_sums
+from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.queries.recipients import ClientStates
 from fedquad_flwr.tensors import Tensors
@@ -74,6 +75,12 @@ class Scorer(ABC):
     ) -> dict[int, float]:
         """For those of `clients` with test images of their own, the accuracy on them of the
         shared `weights` under the local layers in the client's state."""
+
+    def score_by_client(
+        self, network: Network, centres: Tensor | None, clients: list[int]
+    ) -> dict[int, float] | None:
+        """The same for one model that they all use. None if only the clients can tell."""
+        return None
 
     @abstractmethod
     def own_heads(self, model: Replica, centres: Tensor | None) -> dict[int, OwnHead]:

@@ -4,8 +4,8 @@ import copy
 import logging
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from fedquad_flwr.client.transforms import build_transforms
 from fedquad_flwr.data.splits.validation_images import check_patience
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.calibration import with_calibration
+from fedquad_flwr.evaluation.personal import personal_summary
 from fedquad_flwr.federation.aggregation import check_round_size
 from fedquad_flwr.federation.centres import ask_for_centres, head_keeps_centres
 from fedquad_flwr.federation.closed_form import whiten, with_read_out
@@ -162,6 +163,8 @@ class Server:
         network.spec = with_calibration(network.spec, evaluation.summary["calibration"])
         centres = centres if network.spec.head else evaluation.train_centres
         final = FinalModel(network, evaluation, traffic, centres)
+        if self.population.cfg.eval.personal and "personal_accuracy" not in evaluation.summary:
+            self._add_shared_scores(final)
         if self.population.cfg.model.own_heads:
             found = self.scorer.own_heads(model, final.centres)
             final.own_heads = {self.population.key(client): each for client, each in found.items()}
@@ -173,11 +176,16 @@ class Server:
         by_name = {self.population.key(client): each for client, each in found.items()}
         for name, row in summary.get("sites", {}).items():
             row["personal_accuracy"] = by_name.get(name)
-        summary["personal_accuracy"] = fmean(found.values()) if found else None
-        if found:
-            log.info(
-                "personal models: %.2f%% on their sites' own test images", fmean(found.values())
-            )
+        _add_by_client(summary, found.values(), "personal models")
+
+    def _add_shared_scores(self, final: FinalModel) -> None:
+        """For the clients that would have personal models, so that the two can be compared."""
+        clients = self.notes.get("trained") or self.population.with_images()
+        summary, key = final.evaluation.summary, self.population.key
+        found = self.scorer.score_by_client(final.network, final.centres, clients)
+        if found is None:  # real sites have just scored it
+            found = {c: summary["sites"].get(key(c), {}).get("accuracy") for c in clients}
+        _add_by_client(summary, found.values(), "the shared model")
 
     def _unseen(self) -> list[int]:
         """The clients that never trained, if their images may calibrate the model.
@@ -196,3 +204,12 @@ class Server:
         cfg = self.population.cfg
         every = 0 if self.population.spec.local_layers else cfg.eval.every  # they stay local
         return round_ == cfg.rounds or (every > 0 and round_ % every == 0)
+
+
+def _add_by_client(summary: dict[str, Any], accuracies: Iterable[float | None], of: str) -> None:
+    summary |= (found := personal_summary(accuracies))
+    if found["personal_clients"]:
+        log.info(
+            "%s: %.2f%% on the clients' own test images, and %.2f%% for the worst tenth",
+            of, found["personal_accuracy"], found["personal_worst_tenth"],
+        )  # fmt: skip

@@ -38,4 +38,5 @@ def own_data(model: Model) -> tuple[Dataset, np.ndarray]:
     changed = data_id_of(model.run) not in (None, simulated_data_id(cfg, dataset))
     if changed or not len(dataset.test):
         raise FedQuadError("the images have changed since this run: add a PATH of test images")
-    return dataset.relabelled(model.classes), split_clients(cfg, dataset).train
+    split = split_clients(cfg, dataset)
+    return split.dataset.relabelled(model.classes), split.train

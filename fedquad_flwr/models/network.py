@@ -42,6 +42,9 @@ class Network(nn.Module):
         self.head = nn.Linear(spec.embedding, len(spec.classes)) if spec.head else None
         if spec.unit_length:
             _keep_distances(self.embedding, self.head)
+        if spec.identity_embedding:
+            nn.init.eye_(self.embedding.weight)
+            nn.init.zeros_(self.embedding.bias)
         self.terms = nn.ModuleDict()  # by the term's name. Only training uses them
         self.freeze()
 
@@ -50,7 +53,8 @@ class Network(nn.Module):
             module.requires_grad_(False).eval()
 
     def frozen_modules(self) -> list[nn.Module]:
-        return [self.backbone] * self.spec.frozen + layers(self, self.spec.frozen_layers)
+        whole = [self.backbone] * self.spec.frozen + [self.embedding] * self.spec.identity_embedding
+        return whole + layers(self, self.spec.frozen_layers)
 
     def changing_tensors(self) -> tuple[Tensors, Tensors]:
         """The shared tensors and the local ones."""

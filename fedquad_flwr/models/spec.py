@@ -30,6 +30,7 @@ class ModelSpec:
     unknown_below: float | None = None  # an image with no logit as high is of an unknown class
     enrolled: tuple[int, ...] = ()  # the last classes weren't trained: each one's number of images
     enrolled_scale: float = 0.0  # turns their cosines into logits
+    identity_embedding: bool = False  # that layer is frozen, and passes the features through
     term_modules: bool = False  # in training, the network also holds the modules of its terms
 
     @property

@@ -18,7 +18,7 @@ ALWAYS = (*HEADLINE, "model.backbone", "local.epochs")  # shown even at their de
 UNSAID = (
     *("eval.full", "eval.scores", "eval.untrained", "eval.local_models", "eval.local_only"),
     *("eval.positive_class", "runtime.precision", "runtime.device", "classes", "sites"),
-    "model.own_heads",
+    *("model.own_heads", "eval.personal"),
 )
 
 

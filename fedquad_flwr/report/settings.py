@@ -21,6 +21,7 @@ PARTITION_KEYS = {  # each with the partitions that read it
     for each in notes(hint, OnlyFor)
     if key.startswith("partition.")
 }
+DISTORTIONS = {"partition.feature_skew", "partition.label_noise", "partition.noisy_clients"}
 # Shown whenever they differ, and in this order.
 HEADLINE = (
     "data.name",
@@ -48,7 +49,7 @@ def applicable(config: Settings, by_site: bool) -> Settings:
         name = "sites"
     unread = {key for key, readers in PARTITION_KEYS.items() if name not in readers}
     if config["clients"] == 1 and name not in ("sites", "saved"):  # it has everything, always
-        unread |= {"partition.name", "participation", *PARTITION_KEYS}
+        unread |= {"partition.name", "participation", *PARTITION_KEYS.keys() - DISTORTIONS}
     if config["server.name"] != "adam":
         unread |= {"server.beta2", "server.tau"}
     return {k: v for k, v in (config | {"partition.name": name}).items() if k not in unread}

@@ -32,6 +32,7 @@ from fedquad_flwr.runs.final_model import results_of, save_final_model
 from fedquad_flwr.runs.folder import CONFIG, HISTORY, INIT_HISTORY, MODEL, SUMMARY, RunFolder
 from fedquad_flwr.runs.identity import deployed_data_id, simulated_data_id
 from fedquad_flwr.runs.learning import poisoned_to_chance, why_untrained
+from fedquad_flwr.runs.loggers import Loggers
 from fedquad_flwr.runs.progress import Progress
 from fedquad_flwr.runs.resuming import ROUNDS_ASKED, UNSCORED, check_resumable, has_ended
 from fedquad_flwr.simulation.setup import set_up_simulation
@@ -108,13 +109,15 @@ class _Run:
         if done := server.state.round - (UNSCORED in notes):
             self.lines = list(map(_remembered, self.folder.read_rounds(done)))
             self.folder.keep_rounds(done)
-        board = self.folder.path / "tensorboard" if self.cfg.tensorboard else None
-        final = None
-        with closing(Progress(self.label, self.cfg.rounds, board, done)) as progress:
+        final, progress = None, Progress(self.label, self.cfg.rounds)
+        with closing(Loggers(self.cfg, self.folder.path, done)) as loggers:
             while UNSCORED in notes or not server.done:
                 line, final = self._play_round()
                 progress.show(line)
-        return self._finish(final)
+                loggers.round(line)
+            summary = self._finish(final)
+            loggers.final(summary)
+        return summary
 
     def note_status(self, status: str, **more: Any) -> None:
         if not self.finished:
@@ -173,11 +176,11 @@ class _Run:
         history = History.read(self.folder.path / INIT_HISTORY)
         split = split_clients(cfg, load_dataset(cfg.data, history=history))
         if cfg.data.name == "custom":
-            self.history = History.after(split.dataset, split.train, history)
+            self.history = History.after(split.source, split.train, history)
         if split.by_site and cfg.partition.name != "saved" and not record:
             refuse_partition_of_sites(cfg.partition)
         server = server_of(*set_up_simulation(cfg, split, self.link, record, earlier))
-        self.facts["data_id"] = simulated_data_id(cfg, split.dataset)
+        self.facts["data_id"] = simulated_data_id(cfg, split.source)
         return server
 
     def _describe(self) -> None:

@@ -134,4 +134,5 @@ def _settings_of(spec: ModelSpec) -> dict[str, Any]:
         "data.rules": 1 if spec.range is None else 2,
     }
     # A solved embedding has a width of its own, and training begins a new one.
-    return values | ({} if spec.solved_embedding else {"model.embedding": spec.embedding})
+    width = 0 if spec.identity_embedding else spec.embedding
+    return values | ({} if spec.solved_embedding else {"model.embedding": width})

@@ -16,8 +16,11 @@ def simulated_data_id(cfg: Config, dataset: Dataset) -> str:
     """Of the images, their labels and the test split, and of a saved split among the clients."""
     if cfg.partition.name != "saved":
         return dataset.folder.name
-    owners = load_split(Path(str(cfg.partition.path)), dataset).owners
-    return _with_split(dataset.folder.name, owners_digest(owners))
+    saved = load_split(Path(str(cfg.partition.path)), dataset)
+    digest = owners_digest(saved.owners)
+    if saved.distortion:
+        digest = hashlib.sha256(f"{digest}{saved.distortion}".encode()).hexdigest()
+    return _with_split(dataset.folder.name, digest)
 
 
 def deployed_data_id(record: dict[str, Any]) -> str:

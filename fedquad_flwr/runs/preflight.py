@@ -11,12 +11,12 @@ from fedquad_flwr.config.compose import CONF, typed_groups, typed_settings
 from fedquad_flwr.config.schema import GROUPS, Config, Job
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.spec import names_a_class
+from fedquad_flwr.runs.loggers import check_installed
 
 
 def preflight(job: Job) -> None:
     cfg = job.cfg
-    if cfg.tensorboard and not find_spec("tensorboard"):
-        raise FedQuadError('tensorboard=true needs an extra: pip install ".[tensorboard]"')
+    check_installed(cfg)
     if cfg.resume:
         return
     if not _has_our_terms(job):

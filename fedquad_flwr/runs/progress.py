@@ -2,23 +2,16 @@
 
 import logging
 import time
-from collections.abc import Iterator
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 log = logging.getLogger(__name__)
 
 
 class Progress:
-    def __init__(self, label: str, rounds: int, board: Path | None, done: int) -> None:
+    def __init__(self, label: str, rounds: int) -> None:
         self.label, self.rounds = label, rounds
         self._marks = [time.perf_counter()]
-        self._board = None
-        if board:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(board, purge_step=done + 1)
 
     def show(self, line: dict[str, Any]) -> None:
         self._marks = [*self._marks[-10:], time.perf_counter()]
@@ -31,13 +24,6 @@ class Progress:
             f"{timedelta(seconds=round(pace * (self.rounds - line['round'])))} left",
         ]
         log.info("%s%s", self.label, "  ".join([*parts, scores_in_words(line)]).rstrip())
-        if self._board:
-            for name, value in _scalars(line):
-                self._board.add_scalar(name, value, line["round"])
-
-    def close(self) -> None:
-        if self._board:
-            self._board.close()
 
 
 def scores_in_words(scores: dict[str, Any]) -> str:
@@ -51,11 +37,3 @@ def scores_in_words(scores: dict[str, Any]) -> str:
     if scores.get("separation"):
         words.append(f"inter/intra {scores['separation']:.2f}")
     return ", ".join(words)
-
-
-def _scalars(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _scalars(value, f"{prefix}{name}/")
-        elif isinstance(value, float):
-            yield prefix + name, value

@@ -2,10 +2,10 @@
 
 import re
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from fedquad_flwr.evaluation.intervals import wilson_interval
+from fedquad_flwr.evaluation.personal import personal_summary
 from fedquad_flwr.federation.server import FinalModel
 from fedquad_flwr.runs.model_file import save_model
 
@@ -33,9 +33,7 @@ def add_own_heads(results: dict[str, Any], final: FinalModel) -> None:
         } | ({"file": files[name]} if name in files else {})
         chosen = _percent(counts["right"], row["test_images"]) if kept else row["accuracy"]
         row["personal_accuracy"] = chosen
-    scores = (row.get("personal_accuracy") for row in sites.values())
-    known = [each for each in scores if each is not None]
-    results["personal_accuracy"] = fmean(known) if known else None
+    results |= personal_summary(row.get("personal_accuracy") for row in sites.values())
 
 
 def save_own_models(final: FinalModel, folder: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fedquad_flwr.client.alone import rightly
 from fedquad_flwr.client.own_head import OwnHead, choose_head
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import rows_by_value
@@ -27,8 +28,10 @@ from fedquad_flwr.federation.model import initial_replica
 from fedquad_flwr.federation.scorer import Evaluation, Scorer
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.fingerprint import fingerprint
+from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.queries.recipients import ClientStates
+from fedquad_flwr.simulation.own_tests import OwnTests
 from fedquad_flwr.tensors import Tensors
 
 
@@ -91,11 +94,25 @@ class PooledScorer(Scorer):
     def score_personal(
         self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]
     ) -> dict[int, float]:
-        found = {}
-        for client in clients if self.split.by_site else ():
-            if len(rows := np.flatnonzero(self.dataset.test.sites == client)):
+        found, tests = {}, OwnTests(self.split, self.cfg.seed)
+        for client in clients:
+            if test := tests.of(client):
                 model.load(weights | (states.get(client) or {}))
-                found[client] = self._score(model, self.split.train, test_index=rows).accuracy()
+                found[client] = test.accuracy(rightly(model.network, None, test.images).numpy())
+        return found
+
+    def score_by_client(
+        self, network: Network, centres: Tensor | None, clients: list[int]
+    ) -> dict[int, float]:
+        found, tests = {}, OwnTests(self.split, self.cfg.seed)
+        # Without cameras, an image is the same for all the clients that have it.
+        on_all = rightly(network, centres, self.dataset.test) if tests.cameras is None else None
+        for client in clients:
+            if test := tests.of(client):
+                right = (
+                    rightly(network, centres, test.images) if on_all is None else on_all[test.rows]
+                )
+                found[client] = test.accuracy(right.numpy())
         return found
 
     def own_centres(self, model: Replica) -> Tensor | None:
@@ -162,7 +179,7 @@ class PooledScorer(Scorer):
 
     def _calibration_images(self, clients: Sequence[int] | None) -> list[Selection]:
         """The releasable training images of these clients, or for None the reserved ones."""
-        split, train, least = self.split, self.dataset.train, self.cfg.privacy.min_class_count
+        split, train, least = self.split, self.split.source.train, self.cfg.privacy.min_class_count
         holders = split.holders(least)
         if clients is None:
             held_out = split.owners == HELD_OUT

@@ -56,6 +56,7 @@ def test_a_site_whose_update_makes_no_sense_is_left_out(near, root, no_page, nam
     ("overrides", "words"),
     [
         ("faults.poisoned=0.3", "faults.poisoned .* only a simulation"),
+        ("partition.label_noise=0.2", "label_noise are only for a simulation"),
         ("aggregator=median method=scaffold", "aggregator=median .*method.terms.control"),
         ("aggregator=krum method=fedproc", "aggregator=krum .*method.terms"),
         ("aggregator=median method=fedquad_plus", "model.whiten=false.*model.readout=none"),

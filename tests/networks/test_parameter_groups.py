@@ -76,7 +76,7 @@ def test_local_layers_resume_to_the_same_bits_and_only_the_end_is_scored(drive):
     whole, first = drive(*settings, "rounds=6"), drive(*settings, "rounds=3")
     assert drive(f"resume={first.path}", "rounds=6").model == whole.model
     assert ["accuracy" in line for line in whole.lines] == [False] * 5 + [True]
-    assert whole.summary["personal_accuracy"] is None
+    assert whole.summary["personal_accuracy"] == first.summary["personal_accuracy"] > 0
     assert whole.summary["bytes"]["up"] > sum(line["bytes"]["up"] for line in whole.lines)
 
 

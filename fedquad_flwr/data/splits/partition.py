@@ -1,6 +1,6 @@
 """Which client holds which training image."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from fedquad_flwr.data.splits.calibration_images import (
     share_is_open,
     size_of,
 )
+from fedquad_flwr.data.splits.distortion import Distortion, distorted
 from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.data.splits.partition_file import HELD_OUT, load_split
 from fedquad_flwr.errors import FedQuadError
@@ -35,9 +36,15 @@ class Split:
 
     owners: np.ndarray  # (N,) int64: each training image's client, or HELD_OUT
     client_count: int
-    dataset: Dataset
+    source: Dataset  # as it was read
     by_site: bool = False  # the clients are dataset.sites, in that order
     calibration_share: float | None = None  # `eval.calibration_share`, once it is settled
+    distortion: Distortion = field(default_factory=Distortion)
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        """As the clients hold it, with any feature skew and label noise."""
+        return distorted(self.source, self.owners, self.client_count, self.distortion)
 
     @cached_property
     def clients(self) -> list[np.ndarray]:
@@ -82,7 +89,7 @@ class Split:
 
     def holders(self, least: int) -> list[Holder]:
         """Each site, under the threshold that it would have if it were real; or else one pool."""
-        dataset = self.dataset
+        dataset = self.source
         if not self.by_site:
             return [Holder.of_all(dataset, least)]
         sites = (dataset.train.sites, dataset.val.sites if dataset.val else np.empty(0))
@@ -123,7 +130,7 @@ def _shared_out(cfg: Config, dataset: Dataset) -> Split:
     kept = ~_held_out(cfg, dataset)
     owners = np.full(len(kept), HELD_OUT, np.int64)
     owners[kept] = _owners(cfg, dataset.train.labels[kept], clients)
-    return Split(owners, clients, dataset)
+    return Split(owners, clients, dataset, distortion=Distortion.of(cfg))
 
 
 def _owners(cfg: Config, labels: np.ndarray, clients: int) -> np.ndarray:
@@ -154,7 +161,7 @@ def _sites(cfg: Config, dataset: Dataset) -> Split:
             "partition=pooled (Dirichlet)"
         )
     owners = np.where(_held_out(cfg, dataset), HELD_OUT, dataset.train.sites)
-    return Split(owners, sites, dataset, by_site=True)
+    return Split(owners, sites, dataset, by_site=True, distortion=Distortion.of(cfg))
 
 
 def _saved(cfg: Config, dataset: Dataset) -> Split:
@@ -171,7 +178,7 @@ def _saved(cfg: Config, dataset: Dataset) -> Split:
         raise FedQuadError(
             f"{cfg.partition.path} holds images out: set eval.validation={saved.validation}"
         )
-    return Split(owners, saved.clients, dataset, saved.by_site)
+    return Split(owners, saved.clients, dataset, saved.by_site, distortion=saved.distortion)
 
 
 def _held_out(cfg: Config, dataset: Dataset) -> np.ndarray:

@@ -2,15 +2,17 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
-from fedquad_flwr.config.schema import Config
+from fedquad_flwr.config.schema import Config, PartitionConfig
 from fedquad_flwr.data.dataset import Dataset
+from fedquad_flwr.data.splits.distortion import Distortion
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.seeds import generator
 
 SPLIT_FILE = "split.npz"
 HELD_OUT = -1  # the owner of a validation image
@@ -23,6 +25,7 @@ class SavedSplit:
     validation: float
     by_site: bool
     rules: int  # data.rules, under which its images were read
+    distortion: Distortion = field(default_factory=Distortion)
 
 
 def owners_digest(owners: np.ndarray) -> str:
@@ -32,8 +35,9 @@ def owners_digest(owners: np.ndarray) -> str:
 
 def save_split(path: Path, split: SavedSplit, dataset: Dataset) -> None:
     """Write a new file; an existing one raises FileExistsError."""
+    values = vars(split) | {"distortion": json.dumps(asdict(split.distortion))}
     with path.open("xb") as file:
-        np.savez_compressed(file, data=_fingerprint(dataset), **vars(split))
+        np.savez_compressed(file, data=_fingerprint(dataset), **values)
 
 
 def with_saved_rules(cfg: Config) -> Config:
@@ -68,8 +72,11 @@ def _read(path: Path) -> tuple[SavedSplit, str]:
         with np.load(path) as file:
             settings = int(file["clients"]), float(file["validation"]), bool(file["by_site"])
             rules = int(file.get("rules", 1))  # format 1 didn't record them
-            return SavedSplit(file["owners"], *settings, rules), str(file["data"])
-    except (BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
+            how = Distortion(**json.loads(str(file.get("distortion", "{}"))))
+            PartitionConfig(**{k: v for k, v in vars(how).items() if k != "seed"}).check()
+            generator(how.seed, "trial")  # which refuses what is no seed
+            return SavedSplit(file["owners"], *settings, rules, how), str(file["data"])
+    except (BadZipFile, EOFError, FedQuadError, KeyError, TypeError, ValueError) as error:
         raise _not_a_split(path) from error
 
 

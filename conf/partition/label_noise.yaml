@@ -1,0 +1,3 @@
+# Shuffled and dealt out evenly, with a fifth of the training labels wrong.
+name: iid
+label_noise: 0.2
