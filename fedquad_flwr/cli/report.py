@@ -19,7 +19,21 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--paper", action="store_true", help="also list the paper's cells that weren't run"
     )
+    parser.add_argument(
+        "--baseline", metavar="NAME", help="test the others against this method or row, by seed"
+    )
+    parser.add_argument(
+        "--target",
+        type=float,
+        action="append",
+        default=[],
+        metavar="PERCENT",
+        help="list the rounds and bytes that it takes to reach this accuracy; may be repeated",
+    )
     args = parser.parse_intermixed_args(argv)
+    for target in args.target:
+        if not 1 <= target <= 100:
+            raise FedQuadError(f"--target is an accuracy in percent, from 1 to 100, not {target:g}")
 
     from fedquad_flwr.report.runs import find_runs
     from fedquad_flwr.report.study import Study
@@ -32,7 +46,7 @@ def main(argv: list[str]) -> None:
 
     from fedquad_flwr.report.study_report import LEGEND, StudyReport
 
-    report = StudyReport(study, args.paper)
+    report = StudyReport(study, args.paper, args.baseline, args.target)
     print(LEGEND, end="\n\n")
     print(*map(as_text, report.headline_tables()), sep="\n", flush=True)
     if args.paper and not report.paper:

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -24,7 +25,7 @@ def describe(axes: Axes, title: str = "", x: str = "", y: str = "") -> None:
     axes.set_ylabel(y)
 
 
-def line(axes: Axes, points: Mapping[int, Stat], name: str, index: int) -> None:
+def line(axes: Axes, points: Mapping[Any, Stat], name: str, index: int) -> None:
     """The mean, in a band of one sd."""
     if not points:
         return

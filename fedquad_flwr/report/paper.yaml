@@ -25,6 +25,7 @@ stated:
   server.momentum: 0.0
   partition.feature_skew: 0.0
   partition.label_noise: 0.0
+  privacy.epsilon: null
   faults.dropout: 0.0
   eval.validation: 0.0
 sizes: {cifar10: 32, cifar100: 32, tiny_imagenet: 64}

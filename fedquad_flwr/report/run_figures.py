@@ -53,7 +53,7 @@ def split(runs: Titled, which: str = "") -> Iterator[Plot]:
 
 
 def participation(runs: Titled, which: str = "") -> Iterator[Plot]:
-    if runs := [(title, run) for title, run in runs if run.metrics]:
+    if runs := [(title, run) for title, run in runs if any(x.get("clients") for x in run.metrics)]:
         size = (3.8, 2.3) if len(runs) == 1 else SQUARE
         figure, all_axes = panels(len(runs), size=size, margins=(1.0, 0.5))
         for axes, (title, run) in zip(all_axes, runs, strict=True):

@@ -19,8 +19,10 @@ from fedquad_flwr.report.study_tables import (
     CALIBRATION,
     CENTRES,
     MEAN_AUROC,
+    PERSONAL,
     RETRIEVAL,
     Measure,
+    privacy_in_words,
 )
 from fedquad_flwr.report.table import Table
 
@@ -48,7 +50,11 @@ def run_page(run: Run) -> Page:
     subtitle = f"{shared([group], besides=['data.name', 'method.name'])}, seed={run.seed}"
     if (best := run.summary.get("best_round")) is not None:
         subtitle += f". Scored at round {best}, the best on the validation images."
-    return Page(title, subtitle, sections, [] if run.problem else list(_cards(run)), run.problem)
+    cards = [] if run.problem else list(_cards(run))
+    if group.privacy:
+        epsilon, delta, unit = privacy_in_words(group)
+        cards.append(("Epsilon spent", epsilon, f"at delta {delta}, for each {unit}"))
+    return Page(title, subtitle, sections, cards, run.problem)
 
 
 def _number(run: Run, *path: str | int, digits: int = 2) -> str:
@@ -65,6 +71,9 @@ def _cards(run: Run) -> Iterator[tuple[str, str, str]]:
         yield each.title, _number(run, *each.path, digits=each.digits), remark
     if lookup(run.summary, *CENTRES.path) is not None:
         yield CENTRES.title, _number(run, *CENTRES.path), "in place of a head"
+    if clients := run.summary.get("personal_clients"):
+        mean, worst = (_number(run, *each.path) for each in PERSONAL)
+        yield "On own test images (%)", mean, f"mean of {clients:,} clients; worst tenth: {worst}"
     if binary := run.summary.get("binary"):
         for measure in BINARY:
             value = _number(run, *measure.path, digits=measure.digits)

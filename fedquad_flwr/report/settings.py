@@ -33,6 +33,8 @@ HEADLINE = (
     "partition.classes_per_client",
     "partition.path",
     "rounds",
+    "privacy.epsilon",
+    "privacy.unit",
 )
 # What a run found out rather than was told.
 OBSERVED = ("mode", "precision", "test_images", "classes", "sites")
@@ -50,6 +52,8 @@ def applicable(config: Settings, by_site: bool) -> Settings:
     unread = {key for key, readers in PARTITION_KEYS.items() if name not in readers}
     if config["clients"] == 1 and name not in ("sites", "saved"):  # it has everything, always
         unread |= {"partition.name", "participation", *PARTITION_KEYS.keys() - DISTORTIONS}
+    if config.get("privacy.epsilon") is None:
+        unread |= {"privacy.epsilon", "privacy.delta", "privacy.unit"}
     if config["server.name"] != "adam":
         unread |= {"server.beta2", "server.tau"}
     return {k: v for k, v in (config | {"partition.name": name}).items() if k not in unread}

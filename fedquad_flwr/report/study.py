@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.report.context import context
@@ -60,6 +61,12 @@ class Group:
     @property
     def sites(self) -> list[str]:
         return list({site: None for run in self.runs for site in run.summary.get("sites") or ()})
+
+    @property
+    def privacy(self) -> dict[str, Any] | None:
+        """The summary's `privacy`, of the run that spent the most."""
+        spent = [run.summary["privacy"] for run in self.runs if run.summary.get("privacy")]
+        return max(spent, key=lambda each: each["epsilon"], default=None)
 
     def stat(self, *path: str | int) -> Stat | None:
         return Stat.of(lookup(run.summary, *path) for run in self.runs)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,9 +11,10 @@ from fedquad_flwr.report import draw, run_figures
 from fedquad_flwr.report.canvas import Plot, add_legend, colour, entry, panels, shorten
 from fedquad_flwr.report.settings import label
 from fedquad_flwr.report.study import GEOMETRY, PROTOCOLS, Group, Study, arrange, untrained
-from fedquad_flwr.report.study_tables import networks
+from fedquad_flwr.report.study_tables import ACCURACY, CENTRES, networks, privacy_in_words
 
 MOST_PANELS = 12
+EPSILON = "privacy.epsilon"
 SPREAD = "Mean and one sd over seeds."
 
 
@@ -63,6 +65,24 @@ class Figures:
             add_legend(figure)
             caption = f"Skew grows to the right. {SPREAD}{_part(len(shown), len(rows))}"
             yield Plot(f"skew-{key.split('.')[1]}", "Accuracy against skew", caption, figure)
+
+    def against_epsilon(self) -> Iterator[Plot]:
+        """For the scenarios whose runs asked for several epsilons, counting no privacy as one."""
+        rows = [row for row in self.scenarios if len(arrange(row, [EPSILON])) > 1]
+        private = [group for row in rows for group in row if group.privacy]
+        measures = [m for m in (*ACCURACY, CENTRES) if any(g.stat(*m.path) for g in private)]
+        if not measures:
+            return
+        shown = rows[:MOST_PANELS]
+        figure, all_axes = panels(len(shown) * len(measures), len(measures), (3.6, 2.3))
+        for axes, (groups, measure) in zip(all_axes, product(shown, measures), strict=True):
+            self._epsilon_panel(axes, groups, measure.path)
+            draw.describe(axes, self.study.scenario(groups[0]), "epsilon spent", measure.title)
+        add_legend(figure)
+        deltas = ", ".join(sorted({privacy_in_words(group)[1] for group in private}))
+        caption = f"At delta {deltas}. Level lines have no privacy. {SPREAD}"
+        caption += _part(len(shown), len(rows))
+        yield Plot("epsilon", "Accuracy against epsilon", caption, figure)
 
     def inter_intra(self) -> Iterator[Plot]:
         scenarios = [g for g in self.scenarios if any(e.stat("embedding", "intra") for e in g)]
@@ -127,6 +147,24 @@ class Figures:
                 ends = [0, len(values) - 1]
                 axes.plot(ends, [floor.mean] * 2, "--", color="grey", lw=1, label=entry(name))
         axes.set_xticks(range(len(values)), ["IID" if v == math.inf else f"{v:g}" for v in values])
+
+    def _epsilon_panel(self, axes: Axes, groups: list[Group], path: tuple[str, ...]) -> None:
+        keys = [key for key in self.study.approach_keys if key not in (EPSILON, "privacy.delta")]
+        keys = list(dict.fromkeys([*keys, "privacy.unit"]))
+        ticks: set[float] = set()
+        for index, approach in enumerate(arrange(self.study.groups, keys)):
+            name, points = label(approach[0].settings, keys), {}
+            for group in (group for group in approach if group in groups):
+                if (stat := group.stat(*path)) and group.privacy:
+                    points[group.privacy["epsilon"]] = stat
+                    ticks.add(group.settings[EPSILON])
+                elif stat:
+                    words = entry(f"{name}, no privacy")
+                    axes.axhline(stat.mean, ls="--", lw=1, color=colour(index), label=words)
+            draw.line(axes, dict(sorted(points.items())), name, index)
+        axes.set_xscale("log")
+        axes.set_xticks(sorted(ticks), [f"{each:g}" for each in sorted(ticks)])
+        axes.minorticks_off()
 
     def _bars(self, axes: Axes, scenarios: list[list[Group]], key: str) -> None:
         width = 0.8 / len(self.approaches)

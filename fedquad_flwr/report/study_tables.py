@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 
 from fedquad_flwr.report.context import worth_saying
 from fedquad_flwr.report.runs import lookup
@@ -54,7 +55,19 @@ RETRIEVAL = [
     Measure("Recall@1 (%)", ("retrieval", "recall_at_1")),
     Measure("MAP@R (%)", ("retrieval", "map_at_r")),
 ]
-MEASURES = [*ACCURACY, CENTRES, *BALANCED, *EMBEDDING, *BINARY, MEAN_AUROC, CALIBRATION, *RETRIEVAL]
+PERSONAL = [
+    Measure("Clients' mean accuracy on their own test images (%)", ("personal_accuracy",)),
+    Measure(
+        "The worst tenth of the clients, on their own test images (%)", ("personal_worst_tenth",)
+    ),
+]
+VALIDATION = Measure("Score on the validation images (%)", ("validation",))
+MEASURES = [
+    *(*ACCURACY, CENTRES, *BALANCED, *EMBEDDING, *BINARY, MEAN_AUROC, CALIBRATION, *RETRIEVAL),
+    *(*PERSONAL, VALIDATION),
+]
+# These get intervals, and tests against a baseline.
+COMPARED = [MEAN_AUROC, *ACCURACY, BINARY[0], *PERSONAL, RETRIEVAL[0]]
 
 
 def measure_tables(study: Study, measures: list[Measure]) -> Iterator[Table]:
@@ -114,6 +127,21 @@ def networks(study: Study, groups: list[Group]) -> Iterator[tuple[str, list[Grou
     keys = [key for key in study.swept + study.following if key in shape]
     for network in arrange(groups, keys):
         yield f"untrained, {label(network[0].settings, keys)}".removesuffix(", "), network
+
+
+def privacy_table(study: Study) -> Iterator[Table]:
+    if any(group.privacy for group in study.groups):
+        rows = [[study.name(group), *privacy_in_words(group)] for group in study.groups]
+        note = "Epsilon is the most that any one seed's run spent. Runs on the same people add up."
+        yield Table("Privacy spent", ["runs", "epsilon", "delta", "unit"], rows, note)
+
+
+def privacy_in_words(group: Group) -> list[str]:
+    """Epsilon, delta and the unit. Epsilon is rounded up, so that it promises no more than held."""
+    if not (spent := group.privacy):
+        return ["no guarantee", "", ""]
+    epsilon = Context(3, ROUND_CEILING).create_decimal(repr(spent["epsilon"]))
+    return [f"{float(epsilon):g}", f"{spent['delta']:g}", spent["unit"]]
 
 
 def following_table(study: Study) -> Iterator[Table]:
