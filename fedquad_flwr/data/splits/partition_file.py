@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -35,7 +36,7 @@ def owners_digest(owners: np.ndarray) -> str:
 
 def save_split(path: Path, split: SavedSplit, dataset: Dataset) -> None:
     """Write a new file; an existing one raises FileExistsError."""
-    values = vars(split) | {"distortion": json.dumps(asdict(split.distortion))}
+    values: dict[str, Any] = vars(split) | {"distortion": json.dumps(asdict(split.distortion))}
     with path.open("xb") as file:
         np.savez_compressed(file, data=_fingerprint(dataset), **values)
 
