@@ -48,7 +48,7 @@ Work = Generator[None, None, Answer]
 
 
 def training(order: Order, client: int, executor: Executor) -> Work:
-    task, host, dataset, weights = order.task, order.host, order.dataset, order.weights
+    task, host, dataset = order.task, order.host, order.dataset
     kept = host.load_state(task, under(client, order.states))
     residual = kept.pop(RESIDUAL, None)
     index = host.images_of(task, dataset, client)
@@ -61,7 +61,7 @@ def training(order: Order, client: int, executor: Executor) -> Work:
     # It weighs what it joined with, so its weight doesn't show what it has left out.
     answer = answer_of(visit, state)._replace(images=len(index))
     if client in task.details.get("poisoned", ()):
-        answer.values.update(nest("weights", _poisoned(executor.replica, weights)))
+        answer.values.update(nest("weights", _poisoned(visit)))
     if task.details.get("encoded"):
         answer = encoded(answer, task, visit.rng("transforms"), residual)
     return answer._replace(state=host.store_state(task, answer.state))
@@ -90,7 +90,8 @@ def visit_of(
 
 def answer_of(visit: ClientVisit, state: Tensors) -> Answer:
     """The trained model, and what the method's terms have reported."""
-    update, covered = nest("reported", visit.reported) | nest("weights", visit.weights()), None
+    update = nest("reported", visit.reported) | nest("weights", visit.weights() | visit.sent)
+    covered = None
     if visit.by_class:
         covered = partial(class_sums, visit.by_class, visit.labels, visit.classes)
     return Answer(update, covered, state, len(visit.index))
@@ -104,7 +105,7 @@ def statistics(order: Order, client: int, executor: Executor) -> Work:
         executor.replica.load(order.weights)
         covered = feature_means_of(order, index, executor.replica.network)
     else:
-        covered = partial(patch_means, executor.replica.network, *_batches(order, index))
+        covered = partial(patch_means, executor.replica.network, *batches_of(order, index))
     return Answer({}, covered, images=len(index))
 
 
@@ -112,10 +113,10 @@ def feature_means_of(
     order: Order, index: np.ndarray, network: Network
 ) -> Callable[[Threshold], Tensors]:
     """The read-out's statistics of these training images, once it is given a threshold."""
-    return partial(feature_means, order.task.cfg.model.readout, network, *_batches(order, index))
+    return partial(feature_means, order.task.cfg.model.readout, network, *batches_of(order, index))
 
 
-def _batches(order: Order, index: np.ndarray) -> tuple[Iterator[torch.Tensor], torch.Tensor]:
+def batches_of(order: Order, index: np.ndarray) -> tuple[Iterator[torch.Tensor], torch.Tensor]:
     """The images in batches, and all their labels."""
     batches = order.store.batches(index, order.task.cfg.local.batch_size)
     return batches, torch.from_numpy(order.store.labels[index])
@@ -148,12 +149,12 @@ def own_layers(task: Task, host: Host, client: int) -> Tensors:
     return {kind: state[kind] for kind in LOCAL}
 
 
-def _poisoned(replica: Replica, received: Tensors) -> Tensors:
+def _poisoned(visit: ClientVisit) -> Tensors:
     """The trained weights with their change times POISON, but no variance below 0: that is NaN."""
-    bad = replica.weights(replica.device)
+    bad, received = visit.weights() | visit.sent, visit.received
     for kind in ("parameters", "buffers"):
         bad[kind] = received[kind] + POISON * (bad[kind] - received[kind])
-    for name, view in replica.named(bad).items():
+    for name, view in visit.replica.named(bad).items():
         if name.endswith("running_var"):
             view.clamp_(min=0)
     return bad

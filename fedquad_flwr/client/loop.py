@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -10,24 +11,37 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.client.optimizer import Optimizer
+from fedquad_flwr.client.personal import personal_model
 from fedquad_flwr.client.plan import Plan, PlannedBatch
 from fedquad_flwr.client.randomness import Part, Randomness
 from fedquad_flwr.client.visit import ClientVisit
+from fedquad_flwr.config.schema import Config
+from fedquad_flwr.config.stages import Stage, stages_of
 from fedquad_flwr.methods import Step, Term
-from fedquad_flwr.methods.build import build_terms
+from fedquad_flwr.methods.build import build_terms, may_draw
+from fedquad_flwr.methods.term import overrides
+from fedquad_flwr.models.groups import trained_parameters
 from fedquad_flwr.objectives.quadruplets import Quadruplets, gather_quadruplets
 from fedquad_flwr.tensors import nest, under
 
 
-def train(visit: ClientVisit) -> Iterator[None]:
+def train(visit: ClientVisit, final: bool = False) -> Iterator[None]:
     """Train the visit's replica on the client's images, and report the mean loss.
 
     It pauses after each step, so that one thread can keep many clients going on a GPU.
+    With `final`, it runs the stages that come after the last round, and no others.
     """
-    cfg, replica = visit.cfg, visit.replica
-    # The user's own terms are named with their module, and may use PyTorch's generator.
-    own_terms = any("." in term["type"] for term in cfg.method["terms"].values())
-    parts: set[Part] = {*visit.drawing, "terms"} if own_terms else visit.drawing
+    for stage in stages_of(visit.cfg.method):
+        if (stage.model == "final") == final:
+            shared = stage.model == "shared"
+            with nullcontext() if shared else personal_model(visit.replica, visit.state):
+                yield from _train_stage(visit, stage)
+    visit.state.update(visit.replica.local_weights(visit.replica.device))
+
+
+def _train_stage(visit: ClientVisit, stage: Stage) -> Iterator[None]:
+    cfg, replica = _settings_of(stage, visit.cfg), visit.replica
+    parts: set[Part] = {*visit.drawing, "terms"} if may_draw(cfg.method) else visit.drawing
     during = Randomness(parts, visit.rng, replica.device).during
     with during("terms"):
         local, terms = cfg.local, build_terms(cfg.method)
@@ -35,7 +49,8 @@ def train(visit: ClientVisit) -> Iterator[None]:
     # Keep BatchNorm's running statistics equally fresh, however many passes a step makes.
     passes = plan.passes + sum(view.embedded for view in plan.views.values())
     replica.train(bn_momentum=1 - (1 - cfg.model.bn_momentum) ** (1 / passes))
-    optimizer = Optimizer(local, replica.parameters, under("optimizer", visit.state), visit.hold)
+    kept = f"optimizer of {stage.name}" if stage.name else "optimizer"
+    optimizer = Optimizer(local, replica.parameters, under(kept, visit.state), visit.hold)
     total = visit.hold(replica.parameters.new_zeros(()))
     shared = replica.flat["parameters"]  # terms never see the local ones, which follow these
     shared_gradient = replica.gradient[: len(shared)]
@@ -45,27 +60,47 @@ def train(visit: ClientVisit) -> Iterator[None]:
             if name in modules:
                 term.module = modules[name]  # type: ignore[misc]
             term.begin(visit)
-    followers = [term for term in terms if type(term).after_step is not Term.after_step]
+    followers = [term for term in terms if overrides(term, "after_step")]
+    rules = [term for term in terms if overrides(term, "gradient")]
+    only = None
+    if stage.only or stage.fixed:
+        only = trained_parameters(replica.network, stage.only, stage.fixed)
+        moving, start = visit.hold(replica.mask_of(only)), visit.hold(replica.parameters)
     replayable = all(term.replayable for term in terms)
     # A generator can't be seeded in a recording, and replayable terms promise not to draw.
     in_step: Any = nullcontext if replayable and visit.recorder else during
 
-    def take_step(packed: Tensor) -> None:
+    def differentiate(packed: Tensor) -> Tensor:
         with in_step("forward"):
             step = _forward(visit, PlannedBatch.unpack(packed, plan.passes), plan)
         with in_step("terms"):
             loss = reduce(add, (_weighted(term, step) for term in terms))
         with in_step("backward"):
-            replica.differentiate(loss)
+            replica.differentiate(loss, only)
+        return loss.detach()
+
+    def gradient_at(packed: Tensor, offset: Tensor) -> Tensor:
+        with replica.shifted(offset):
+            differentiate(packed)
+        return replica.gradient.clone()
+
+    def take_step(packed: Tensor) -> None:
+        loss = differentiate(packed)
+        for rule in rules:
+            with in_step("terms"):
+                found = rule.gradient(replica.gradient.clone(), partial(gradient_at, packed))
+            replica.gradient.copy_(found)
         with in_step("terms"):
             for term in terms:
                 term.correct(shared_gradient, shared)
         optimizer.step(replica.gradient)
+        if only:  # weight decay has moved the others
+            torch.where(moving, replica.parameters, start, out=replica.parameters)
         if followers:  # taking the generator again would move on the seeds of the others' draws
             with in_step("terms"):
                 for term in followers:
                     term.after_step(shared)
-        total.add_(loss.detach(), alpha=len(step.labels))
+        total.add_(loss, alpha=packed.shape[1])
 
     run = visit.replaying(take_step) if replayable else take_step
     done, anchors = 0, local.epochs * len(visit.index)
@@ -77,12 +112,22 @@ def train(visit: ClientVisit) -> Iterator[None]:
     with during("terms"):
         for term in terms:
             term.end(visit)
-    visit.state.update(replica.local_weights(replica.device))
     if local.keep_optimizer:
-        visit.state.update(nest("optimizer", optimizer.state))
+        visit.state.update(nest(kept, optimizer.state))
+    if stage.model != "shared":
+        return
     visit.report("loss", total / anchors)
     if plan.partners:
         visit.report("quadruplet_share", torch.tensor(plan.full_quadruplets / anchors))
+
+
+def _settings_of(stage: Stage, cfg: Config) -> Config:
+    if stage == Stage():
+        return cfg
+    terms = {name: cfg.method["terms"][name] for name in stage.terms or cfg.method["terms"]}
+    schedule = "constant" if stage.model == "final" else cfg.local.schedule  # it has run out
+    local = replace(cfg.local, epochs=stage.epochs or cfg.local.epochs, schedule=schedule)
+    return replace(cfg, method=cfg.method | {"terms": terms}, local=local)
 
 
 def _weighted(term: Term, step: Step) -> Any:

@@ -49,6 +49,7 @@ class ClientVisit:
         self._augmented = self.cfg.local.augment != "none"
         self._input: tuple[Tensor, Any] | None = None
         self._features: Tensor | None = None
+        self.sent: Tensors = {}  # in place of the trained weights
         self._spares = 0  # of the replica's, those in use
         self.drawing = passes_that_draw(self.replica.network)
         untrained = self.replica.untrained_local
@@ -113,6 +114,12 @@ class ClientVisit:
     def weights(self) -> Tensors:
         return self.replica.weights(self.replica.device)
 
+    def load(self, weights: Tensors) -> None:
+        self.replica.load(self.replica.all_weights() | weights)
+
+    def send(self, parameters: Tensor) -> None:
+        self.sent["parameters"] = parameters.detach().clone()
+
     def untrained(self) -> Tensors:
         rng = generator(self.cfg.seed, "own weights", client=self.client)
         network = drawn_network(self.replica.network.spec, rng, pretrained=False)
@@ -122,7 +129,7 @@ class ClientVisit:
     def embeddings(self) -> Tensor:
         return embed(self.replica.network, self.store.pixels, self.index)
 
-    def frozen(self, weights: Tensors) -> Callable[[Step], Tensor]:
+    def frozen(self, weights: Tensors, logits: bool = False) -> Callable[[Step], Tensor]:
         weights = weights | self._local  # the other model has this client's, as they were at first
         if self._augmented:
             weights = {kind: self.hold(weights[kind]) for kind in self.replica.flat}
@@ -131,11 +138,14 @@ class ClientVisit:
             network = copy.copy(network)
             network.cache = None
 
+        head: Any = network.head
+        of_head = {k.removeprefix("head."): t for k, t in named.items() if k.startswith("head.")}
+
         @torch.no_grad()
         def run(pixels: Tensor) -> Tensor:
             embeddings = functional_call(network.eval(), named, pixels)
             network.train()
-            return embeddings
+            return functional_call(head, of_head, embeddings) if logits else embeddings
 
         if self._augmented:
             return lambda step: run(step.pixels)

@@ -11,6 +11,7 @@ from fedquad_flwr.client.alone import alone
 from fedquad_flwr.client.answers import Order, centres, local_layers, statistics, training
 from fedquad_flwr.client.device import choose_device, choose_precision
 from fedquad_flwr.client.executors import Executor, Replicas, threads
+from fedquad_flwr.client.final_steps import describe, personal
 from fedquad_flwr.client.host import Host
 from fedquad_flwr.client.partial_sum import PartialSum
 from fedquad_flwr.client.progress import Progress
@@ -32,6 +33,8 @@ WORK = {
     "centres": centres,
     "local_layers": local_layers,
     "alone": alone,
+    "describe": describe,
+    "personal": personal,
 }
 
 

@@ -208,7 +208,7 @@ def _dangling(composed: DictConfig, typed: set[str]) -> Iterator[tuple[str, str]
             value = composed[group].name
             if value in {path.stem for path in (CONF / group).iterdir()}:
                 yield key, f"it is only a label, and {group}={value} makes the choice"
-        elif group == "method" and name not in (*METHOD_KEYS, "parameters"):
+        elif group == "method" and name not in (*METHOD_KEYS, "parameters", "stages"):
             raw = repr(OmegaConf.to_container(composed, resolve=False))
             if not re.search(rf"\$\{{[^}}]*\.{re.escape(name)}\b", raw):
                 yield key, f"no term of {composed.method.name} takes its value from it"

@@ -22,6 +22,7 @@ from fedquad_flwr.config.rules import (
     number,
     one_of,
 )
+from fedquad_flwr.config.stages import check_stages, stages_of
 from fedquad_flwr.errors import FedQuadError
 
 GROUPS = ("method", "data", "partition", "server")  # each is also a folder of options in conf/
@@ -85,7 +86,8 @@ class MethodKeys:
     ] = "batch"
     mining: Annotated[str, one_of("random", "semihard", "hard"), "choice of negatives"] = "random"
     parameters: Annotated[dict[str, list[str]], _LAYER_GROUPS, "the layers that aren't shared"]
-    beta: Annotated[float, NOT_NEGATIVE, "the weight of the quadruplet or relaxation term"]
+    stages: Annotated[dict[str, Any], "the parts of a client's training, in order"]
+    beta: Annotated[float, NOT_NEGATIVE, "the weight of the term beside cross-entropy"]
     mu: Annotated[float, NOT_NEGATIVE, "the weight of the term against drift"]
     m1: Annotated[float, NOT_NEGATIVE, "the margin to the first negative"]
     m2: Annotated[float, NOT_NEGATIVE, "the margin to the second"]
@@ -320,7 +322,18 @@ class Config(Section):
         """The patterns of the method's `local` or `frozen` layers."""
         return tuple(self.method.get("parameters", {}).get(group, ()))
 
+    @property
+    def personalised(self) -> bool:
+        """Whether each client ends with a model of its own."""
+        own = any(stage.model != "shared" for stage in stages_of(self.method))
+        return own or bool(self.layers("local"))
+
     def conflicts(self) -> Iterator[str]:
+        if self.personalised and not self.layers("local"):
+            given = {"eval.patience": self.eval.patience, "eval.local_only": self.eval.local_only}
+            for key, value in (given | {"model.own_heads": self.model.own_heads}).items():
+                if value:
+                    yield f"{self.method['name']} trains personal models: leave {key} out"
         if self.layers("local"):
             local = f"{self.method['name']} has local layers"
             if self.eval.patience:
@@ -346,6 +359,7 @@ def _check_method(method: dict[str, Any]) -> None:
         if not isinstance(term, dict) or not isinstance(term.get("type"), str):
             raise FedQuadError(f"method.terms.{name} needs a `type`, the name of a Term class")
         NOT_NEGATIVE.check(f"method.terms.{name}.weight", term.get("weight", 1))
+    check_stages(method)
     if method["mining"] != "random" and method["sampler"] == "offline":
         raise FedQuadError("method.mining looks within a batch, so it needs method.sampler=batch")
 

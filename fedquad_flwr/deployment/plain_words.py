@@ -74,6 +74,7 @@ WORDS = {
         "local/buffers": "means and variances inside them",
         "local/counters": "their counts of training steps",
     }),
+    "describe": Words("To finish the model in a way that only a simulation allows", {}),
     "centres": Words("To find each class's centre", {
         "class_sums/centres": "the model's description of each class's mean image",
         "class_counts/centres": "each class's share of its images",

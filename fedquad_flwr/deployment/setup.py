@@ -11,6 +11,7 @@ from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.aggregation import check_no_way_around
 from fedquad_flwr.federation.earlier import EarlierModel
 from fedquad_flwr.federation.model import initial_replica, model_spec
+from fedquad_flwr.methods.build import check_for_sites
 from fedquad_flwr.models.backbones import find_weights, require_weights
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.models.spec import ModelSpec
@@ -31,6 +32,7 @@ def set_up_deployment(
         raise FedQuadError("partition.feature_skew and .label_noise are only for a simulation")
     if cfg.data.unseen_classes:
         raise FedQuadError("data.unseen_classes needs pooled test images, so only a simulation")
+    check_for_sites(cfg.method)
     check_no_way_around(cfg)
     if cfg.data.path:
         log.warning("data.path is not used: each site names its own images")

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedquad_flwr.client.answers import own_layers
 from fedquad_flwr.client.device import cuda_fault
 from fedquad_flwr.client.memory import clients_that_fit
 from fedquad_flwr.client.own_head import choose_head
@@ -29,10 +28,11 @@ from fedquad_flwr.evaluation import calibration, metrics
 from fedquad_flwr.evaluation.classifiers import classifier, top_class
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.hardware import cores
+from fedquad_flwr.methods.term import PERSONAL
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.privacy.cover import Cover, cover_cap
 from fedquad_flwr.privacy.threshold import Threshold
-from fedquad_flwr.queries.messages import Reply, Task
+from fedquad_flwr.queries.messages import BadReply, Reply, Task
 from fedquad_flwr.queries.respond import Answer, Release, respond
 from fedquad_flwr.runs.model_file import model_bytes
 from fedquad_flwr.tensors import Tensors, nest, under
@@ -57,6 +57,7 @@ class Site:
             **dict.fromkeys(("train", "alone", "whiten", "read_out"), self._in_batches),
             "calibrate": self._calibrate,
             "score": self._score,
+            "describe": self._describe,
             "personal": self._personal,
             "own_head": self._own_head,
             "store": self._store,
@@ -174,9 +175,15 @@ class Site:
             return Reply(tensors=tensors)
         return Reply({"stored": self._put(task, model_bytes(network, centres, "fp32"))}, tensors)
 
-    def _personal(self, task: Task, _release: Release) -> Reply:
-        """Score and store the shared layers under its own local ones."""
-        own = nest("weights", own_layers(task, self.host, task.clients[0]))
+    def _describe(self, _task: Task, _release: Release) -> Reply:
+        raise Refusal("it sends nothing for a term's `finish`, which is for simulations")
+
+    def _personal(self, task: Task, release: Release) -> Reply:
+        """Score and store its personal model, which stays here."""
+        made = self._in_batches(task, release)
+        if isinstance(outcome := made.details["outcomes"][0], str):
+            raise BadReply(outcome)
+        own = nest("weights", under(f"state/{task.clients[0]}/{PERSONAL}", made.tensors))
         task, test = replace(task, tensors=task.tensors | own), self.host.dataset(task).test
         network, embeddings, labels = self._embed(task, test, np.arange(len(test)))
         predicted = top_class(classifier(network, None), embeddings, len(network.spec.classes))

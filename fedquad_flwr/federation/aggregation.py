@@ -12,7 +12,7 @@ from fedquad_flwr.config.schema import Config
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.aggregators import Aggregator, Mean, Median, build_aggregator
 from fedquad_flwr.methods.build import build_terms
-from fedquad_flwr.methods.term import Term
+from fedquad_flwr.methods.term import overrides
 from fedquad_flwr.participation import select
 from fedquad_flwr.queries.exchange import Exchange
 from fedquad_flwr.queries.sums import LIMIT
@@ -101,7 +101,9 @@ def check_no_way_around(cfg: Config) -> None:
             term.needs_head for term in terms.values()
         ),
     } | {
-        f"what method.terms.{name} shares": type(term).merge is not Term.merge
+        f"what method.terms.{name} shares": any(
+            overrides(term, x) for x in ("merge", "server_step")
+        )
         for name, term in terms.items()
     }
     if ways := [way for way, is_used in sums.items() if is_used]:

@@ -10,8 +10,13 @@ from fedquad_flwr.client.device import choose_precision
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import normalisation, some
 from fedquad_flwr.errors import FedQuadError
-from fedquad_flwr.methods.build import build_terms, check_several_labels, with_modules
-from fedquad_flwr.methods.term import Term
+from fedquad_flwr.methods.build import (
+    build_terms,
+    check_last_step,
+    check_several_labels,
+    with_modules,
+)
+from fedquad_flwr.methods.term import Term, overrides
 from fedquad_flwr.models.backbones import (
     feature_count,
     find_weights,
@@ -69,7 +74,10 @@ def model_spec(
     if not model.embedding:
         spec = replace(spec, embedding=feature_count(spec))
     bf16 = choose_precision(cfg.runtime.precision, "cpu") == "bf16"
-    check_network(spec, cfg, bf16, partial(with_modules, method=cfg.method, seed=cfg.seed))
+    check_last_step(cfg.method, model.readout)
+    reports = any(overrides(term, "merge") for term in terms)
+    modules = partial(with_modules, method=cfg.method, seed=cfg.seed)
+    check_network(spec, cfg, bf16, modules, reports)
     return spec
 
 

@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from fedquad_flwr.client.encoding import Decoder
 from fedquad_flwr.client.transforms import build_transforms
 from fedquad_flwr.federation.aggregation import aggregate
@@ -13,6 +15,7 @@ from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.sampling import attending, poisoned
 from fedquad_flwr.federation.server_optimizer import server_step
 from fedquad_flwr.methods.build import build_terms
+from fedquad_flwr.methods.term import ServerRound
 from fedquad_flwr.models.global_generator import seeded
 from fedquad_flwr.queries.catalogue import TRAINING
 from fedquad_flwr.queries.exchange import Exchange
@@ -45,13 +48,16 @@ def play_round(
     aggregator, chain = build_aggregator(cfg), build_transforms(cfg)
     common = nest("weights", state.weights) | nest("shared", state.shared)
     bad = sorted(poisoned(cfg, population.sizes).intersection(asked))
-    bulky = bool(client_states or chain) or not aggregator.mergeable
+    apart = not aggregator.mergeable or any(t.needs_each_client for t in build_terms(cfg.method))
+    bulky = bool(client_states or chain) or apart
+    # Where no layer is shared, each client's state holds a model of unknown size.
+    model_bytes = size_in_bytes(common) if size_in_bytes(state.weights) else STATE_BYTES
     exchange = Exchange(
         TRAINING, population, population.images(asked), common,
         {"geometry": geometry, "poisoned": bad, "encoded": bool(chain)},
         round=number, states=client_states, check=population.check_update,
-        group_size=_group_size(number, bulky, size_in_bytes(common)),
-        separately=not aggregator.mergeable,
+        group_size=_group_size(number, bulky, model_bytes),
+        separately=apart,
         decode=Decoder(chain, state.weights["parameters"]) if chain else None,
     ).run()  # fmt: skip
     reported = _update_model(population, state, exchange, aggregator) if exchange.mean else {}
@@ -89,14 +95,30 @@ def _update_model(
 ) -> Tensors:
     """Returns the means of what the clients reported."""
     cfg = population.cfg
-    if weights := aggregate(aggregator, exchange, state.weights):
-        weights["counters"] = weights["counters"].round()
-        weights["parameters"] = server_step(
-            cfg.server, state.weights["parameters"], weights["parameters"], state.optimizer
-        )
-        state.weights = weights
+    weights, before = aggregate(aggregator, exchange, state.weights), state.weights["parameters"]
     reported = under("reported", exchange.mean) | class_means(exchange.mean)
+    share = exchange.sum.images / int(population.sizes.sum())
     with seeded(generator(cfg.seed, "merge", state.round + 1)):  # a user's term may draw
-        for term in build_terms(cfg.method):
-            term.merge(state.shared, reported, exchange.sum.images / int(population.sizes.sum()))
+        for name, term in zip(cfg.method["terms"], build_terms(cfg.method), strict=True):
+            each = _each_client(exchange) if term.needs_each_client else {}
+            term.merge(state.shared, reported | each, share)
+            if weights:
+                kept = under(f"terms/{name}", state.optimizer)
+                round_ = ServerRound(before, reported, share, kept)
+                weights["parameters"] = term.server_step(weights["parameters"], round_)
+                state.optimizer |= nest(f"terms/{name}", kept)
+    if weights:
+        weights["counters"] = weights["counters"].round()
+        average = weights["parameters"]
+        weights["parameters"] = server_step(cfg.server, before, average, state.optimizer)
+        state.weights = weights
     return reported
+
+
+def _each_client(exchange: Exchange) -> Tensors:
+    """The means by class of those who reported them, stacked in the clients' order."""
+    found = [class_means(update) for _, update in sorted(exchange.updates.items())]
+    return {
+        f"each/{name}": torch.stack([means[name] for means in found if name in means])
+        for name in class_means(exchange.mean)
+    }

@@ -22,6 +22,7 @@ from fedquad_flwr.federation.aggregation import check_round_size
 from fedquad_flwr.federation.centres import ask_for_centres, head_keeps_centres
 from fedquad_flwr.federation.closed_form import whiten, with_read_out
 from fedquad_flwr.federation.earlier import EarlierModel
+from fedquad_flwr.federation.final_steps import finished, personal_scores
 from fedquad_flwr.federation.local_layers import with_mean_local_layers
 from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.round import ServerState, play_round
@@ -143,6 +144,8 @@ class Server:
         chosen = self.model(under("best", self.kept) or self.state.weights)
         trained = self.notes.get("trained", [])
         model, centres, traffic = with_read_out(self.population, chosen, trained)
+        if model is chosen:
+            model, traffic = finished(self.population, chosen, trained)
         if self.earlier and not self.state.round:
             model = self.earlier.unchanged(chosen, self.population.cfg.seed)
             self.scorer.known_calibration = self.earlier.calibration(model.network.spec.target)
@@ -156,10 +159,11 @@ class Server:
         evaluation = self.scorer.evaluate(model, True, previous, self._unseen(), centres)
         if self.scorer.validates and model is not chosen:
             evaluation.summary["validation"] = self.scorer.validate(model)
-        if self.population.spec.local_layers:
+        network = copy.deepcopy(model.network)  # before personal models are loaded over it
+        if self.population.cfg.personalised:
             self._add_personal_scores(evaluation.summary)
+        if self.population.spec.local_layers:
             traffic = dict(Counter(traffic) + Counter(self._whole[self.state.round][1]))
-        network = copy.deepcopy(model.network)
         network.spec = with_calibration(network.spec, evaluation.summary["calibration"])
         centres = centres if network.spec.head else evaluation.train_centres
         final = FinalModel(network, evaluation, traffic, centres)
@@ -171,8 +175,9 @@ class Server:
         return final
 
     def _add_personal_scores(self, summary: dict[str, Any]) -> None:
-        trained, states = self.notes.get("trained", []), self.client_states
-        found = self.scorer.score_personal(self.replica, self.state.weights, states, trained)
+        trained = self.notes.get("trained", [])
+        given = self.replica, self.state.weights, self.client_states, trained
+        found = personal_scores(self.population, self.scorer, *given)
         by_name = {self.population.key(client): each for client, each in found.items()}
         for name, row in summary.get("sites", {}).items():
             row["personal_accuracy"] = by_name.get(name)

@@ -9,27 +9,57 @@ from fedquad_flwr.methods.batch_losses import (
     SupCon,
     Triplet,
 )
-from fedquad_flwr.methods.drift import ControlVariates, ModelContrast, Proximal
-from fedquad_flwr.methods.prototypes import Prototypes
-from fedquad_flwr.methods.term import Pass, Step, Term, View, Visit
+from fedquad_flwr.methods.drift import ControlVariates, ModelContrast, Proximal, TripletProximal
+from fedquad_flwr.methods.heads import SimplexHead, SphereProxies, VirtualEmbeddings
+from fedquad_flwr.methods.label_skew import CalibratedLogits, NotTrueDistillation, RestrictedSoftmax
+from fedquad_flwr.methods.metric_learning import MetricLearning
+from fedquad_flwr.methods.prototypes import (
+    BlendedContrast,
+    ClientContrast,
+    PrototypeDistance,
+    Prototypes,
+)
+from fedquad_flwr.methods.server_steps import DynamicRegulariser, Extrapolation, NormalisedAveraging
+from fedquad_flwr.methods.sharpness import SharpnessAware
+from fedquad_flwr.methods.spread import Decorrelation, PredictionVariance, Uniformity
+from fedquad_flwr.methods.term import Pass, ServerRound, Step, Term, View, Visit
 
 __all__ = [
     "NOT_NEGATIVE",
     "POSITIVE",
+    "BlendedContrast",
+    "CalibratedLogits",
+    "ClientContrast",
     "ControlVariates",
     "CrossEntropy",
+    "Decorrelation",
+    "DynamicRegulariser",
+    "Extrapolation",
     "FedQuad",
+    "MetricLearning",
     "ModelContrast",
+    "NormalisedAveraging",
+    "NotTrueDistillation",
     "Pass",
+    "PredictionVariance",
+    "PrototypeDistance",
     "Prototypes",
     "Proximal",
     "Quadruplet",
     "Relaxation",
+    "RestrictedSoftmax",
+    "ServerRound",
+    "SharpnessAware",
+    "SimplexHead",
+    "SphereProxies",
     "Step",
     "SupCon",
     "Term",
     "Triplet",
+    "TripletProximal",
+    "Uniformity",
     "View",
+    "VirtualEmbeddings",
     "Visit",
     "between",
 ]

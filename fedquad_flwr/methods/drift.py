@@ -25,6 +25,30 @@ class Proximal(Term):
         gradient.add_(parameters - self.anchor, alpha=self.weight)
 
 
+class TripletProximal(Term):
+    """FedTrip: FedProx's pull, and a push from the client's previous parameters.
+
+    The push is weaker the more rounds ago those were trained, and a first visit has none.
+    """
+
+    several_labels = True
+    replayable = True
+
+    def begin(self, visit: Visit) -> None:
+        received, last = visit.received["parameters"], visit.state.get("last_round")
+        self.anchor = visit.hold(received)
+        self.previous = visit.hold(visit.state.get("last_parameters", received))
+        self.push = visit.hold(torch.zeros(()) if last is None else 1 / (visit.round - last))
+
+    def correct(self, gradient: Tensor, parameters: Tensor) -> None:
+        away = self.push * (parameters - self.previous)
+        gradient.add_(parameters - self.anchor - away, alpha=self.weight)
+
+    def end(self, visit: Visit) -> None:
+        visit.state["last_parameters"] = visit.weights()["parameters"]
+        visit.state["last_round"] = torch.tensor(float(visit.round))
+
+
 @dataclass
 class ModelContrast(Term):
     """MOON: toward the global model's embedding, away from the client's previous model's.

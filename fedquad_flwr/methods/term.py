@@ -12,6 +12,8 @@ from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.objectives import Quadruplets
 from fedquad_flwr.tensors import Tensors
 
+PERSONAL = "personal"  # weights under this prefix in a client's state are its personal model's
+
 
 class View(NamedTuple):
     """Asks for the batch's images once more, under an augmentation that is drawn afresh."""
@@ -75,8 +77,14 @@ class Visit(Protocol):
     def embeddings(self) -> Tensor:
         """The local model's embeddings of all the client's images, in evaluation mode."""
 
-    def frozen(self, weights: Tensors) -> Callable[[Step], Tensor]:
-        """A function that gives another model's embeddings of a step's images."""
+    def load(self, weights: Tensors) -> None:
+        """Replace the client's shared layers, as in `begin` to train on from other weights."""
+
+    def send(self, parameters: Tensor) -> None:
+        """Have the server get these in place of the trained parameters."""
+
+    def frozen(self, weights: Tensors, logits: bool = False) -> Callable[[Step], Tensor]:
+        """A function that gives another model's embeddings, or logits, of a step's images."""
 
     def replica_of(self, weights: Tensors) -> Replica:
         """Another model for this visit, such as a teacher. It is in evaluation mode.
@@ -91,6 +99,15 @@ class Visit(Protocol):
         """Have the server average a row for each image over each class's images."""
 
 
+class ServerRound(NamedTuple):
+    """What the server knows of a round whose updates it has combined."""
+
+    before: Tensor  # the parameters that the clients got
+    reported: Tensors  # as `Term.merge` gets them
+    share: float  # of all training images, those that took part
+    kept: Tensors  # the term's own, from round to round. No client gets it
+
+
 @dataclass(kw_only=True)
 class Term:
     """A part of the objective. It is built anew for each visit.
@@ -103,11 +120,16 @@ class Term:
     module: ClassVar[Any] = None  # from `begin` on: what `build` made, as this client trains it
     needs_head: ClassVar[bool] = False
     several_labels: ClassVar[bool] = False  # whether it can take images with any number of labels
+    weighted: ClassVar[bool] = True  # if not, a `weight` in its settings is refused
+    # Whether `merge` also gets each client's means by class, stacked as `each/NAME`. Real sites
+    # send only into sums, so they refuse such a term.
+    needs_each_client: ClassVar[bool] = False
+    draws_numbers: ClassVar[bool] = False  # from PyTorch's generator; a user's term always may
     partners: ClassVar[int] = 0  # images beside the anchor: 2 for triplets, 3 for quadruplets
     views: ClassVar[dict[str, View]] = {}  # terms that give the same name share the view
     # A GPU may record a step's operations and replay them, for other clients too, without calling
-    # `loss`, `correct` or `after_step`. They must then depend on nothing but the step, the term's
-    # settings and module, and what `begin` got from `visit.hold`, `visit.frozen` or
+    # `loss`, `gradient`, `correct` or `after_step`. They must then depend on nothing but the step,
+    # the term's settings and module, and what `begin` got from `visit.hold`, `visit.frozen` or
     # `visit.replica_of`, and read no tensor's values in Python.
     replayable: ClassVar[bool] = False
 
@@ -129,6 +151,14 @@ class Term:
         """The loop multiplies this by `weight`."""
         return 0.0
 
+    def gradient(self, gradient: Tensor, gradient_at: Callable[[Tensor], Tensor]) -> Tensor:
+        """A gradient rule: what to use in place of the flat gradient of all that is trained.
+
+        `gradient_at(offset)` is the batch's gradient at the parameters plus `offset`. It makes a
+        pass of its own, and leaves the model as it was.
+        """
+        return gradient
+
     def correct(self, gradient: Tensor, parameters: Tensor) -> None:
         """Change the shared parameters' flat gradient in place, before the optimiser sees it."""
 
@@ -144,3 +174,22 @@ class Term:
         `share` is the fraction of all training images that took part. In an average by class,
         a class that nobody reported has a row of NaN.
         """
+
+    def server_step(self, average: Tensor, round_: ServerRound) -> Tensor:
+        """On the server: the parameters that its optimiser gets in place of the `average`."""
+        return average
+
+    def describe(self, embeddings: Tensor) -> Tensors:
+        """On clients, after the last round: a row for each of these images, for `finish`."""
+        return {}
+
+    def finish(self, means: Tensors, rng: np.random.Generator) -> Tensors:
+        """On the server: tensors of the final network to replace, by name, such as `head.weight`.
+
+        `means` has each of `describe`'s names, averaged by class. Real sites refuse such a term.
+        """
+        return {}
+
+
+def overrides(term: Term, hook: str) -> bool:
+    return getattr(type(term), hook) is not getattr(Term, hook)

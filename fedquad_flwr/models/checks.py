@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fedquad_flwr.config.schema import Config
+from fedquad_flwr.config.stages import stages_of
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.models.global_generator import seeded
-from fedquad_flwr.models.groups import changing_tensors, layers
+from fedquad_flwr.models.groups import changing_tensors, layers, trained_parameters
 from fedquad_flwr.models.network import Network, drawn_network
 from fedquad_flwr.models.own_backbone import blaming
 from fedquad_flwr.models.replica import Replica
@@ -21,16 +22,22 @@ MOST_READ_OUT = 8192  # features: each client sends half of a square with this s
 
 
 def check_network(
-    spec: ModelSpec, cfg: Config, bf16: bool, with_modules: Callable[[Network], Network]
+    spec: ModelSpec,
+    cfg: Config,
+    bf16: bool,
+    with_modules: Callable[[Network], Network],
+    reports: bool = False,
 ) -> None:
     """For the user's own backbone and for parameter groups. Our own settings need none of it.
 
-    `with_modules` adds the terms' modules to a network.
+    `with_modules` adds the terms' modules to a network. A method that `reports` statistics for
+    the server to merge need share no parameter.
     """
-    if not (spec.own_backbone or spec.local_layers or spec.frozen_layers):
+    if not (spec.own_backbone or spec.local_layers or spec.frozen_layers or "stages" in cfg.method):
         return
     network = drawn_network(spec, generator(0, "trial"), pretrained=False)
-    _check_groups(with_modules(network), cfg)
+    _check_groups(with_modules(network), cfg, reports)
+    _check_stages(network, cfg)
     network.terms.clear()
     if not spec.own_backbone:
         return
@@ -45,7 +52,7 @@ def check_network(
     _try_out(network, bf16)
 
 
-def _check_groups(network: Network, cfg: Config) -> None:
+def _check_groups(network: Network, cfg: Config, reports: bool) -> None:
     spec, frozen = network.spec, network.frozen_modules()
     for group, patterns in {"local": spec.local_layers, "frozen": spec.frozen_layers}.items():
         for pattern in patterns:
@@ -63,13 +70,25 @@ def _check_groups(network: Network, cfg: Config) -> None:
     shared, local = network.changing_tensors()
     if local and not spec.head:
         raise FedQuadError("method.parameters.local needs a method with a head")
-    if not any(isinstance(each, nn.Parameter) for each in shared.values()):
+    if not (reports or any(isinstance(each, nn.Parameter) for each in shared.values())):
         raise FedQuadError("method.parameters leaves no parameter to share")
     if cfg.model.whiten and "backbone.conv1.weight" not in shared:
         raise FedQuadError("model.whiten=true needs a shared first layer: see method.parameters")
     solved = {name for name in network.predicting_tensors() if not name.startswith("backbone.")}
     if cfg.model.readout != "none" and solved - shared.keys() - local.keys():
         raise FedQuadError("model.readout replaces the layers that method.parameters.frozen names")
+
+
+def _check_stages(network: Network, cfg: Config) -> None:
+    for stage in stages_of(cfg.method):
+        key = f"method.stages.{stage.name}"
+        for pattern in (*(stage.only or ()), *(stage.fixed or ())):
+            if not layers(network, [pattern]):
+                raise FedQuadError(f"{key}: {pattern!r} fits no layer")
+        if not trained_parameters(network, stage.only, stage.fixed):
+            raise FedQuadError(f"{key} leaves no parameter to train")
+        if stage.model != "shared" and not network.spec.head:
+            raise FedQuadError(f"{key}: a personal model needs a method with a head")
 
 
 def _try_out(network: Network, bf16: bool) -> None:

@@ -38,6 +38,15 @@ def changing_tensors(
     return groups
 
 
+def trained_parameters(
+    network: nn.Module, only: Iterable[str] | None, fixed: Iterable[str] | None
+) -> list[nn.Parameter]:
+    """Those of the layers that `only` fits, or of all, less those of the `fixed` layers."""
+    chosen = _identities(layers(network, only) if only else [network])
+    chosen -= _identities(layers(network, fixed or ()))
+    return [each for each in network.parameters() if each.requires_grad and id(each) in chosen]
+
+
 def _kinds(module: nn.Module) -> list[str]:
     return [kind.__name__.lstrip("_") for kind in type(module).__mro__]
 

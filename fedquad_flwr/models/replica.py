@@ -1,5 +1,7 @@
 """A network whose state lies in a few flat vectors, so that loading it is a few copies."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -50,6 +52,16 @@ class Replica:
     def local_weights(self, device: torch.device | str = "cpu") -> Tensors:
         return self._copies(LOCAL, device) if LOCAL[0] in self.flat else {}
 
+    def all_weights(self) -> Tensors:
+        """The shared and the local ones, on its device."""
+        return self._copies(tuple(self.flat), self.device)
+
+    def mask_of(self, parameters: list[nn.Parameter]) -> Tensor:
+        """Where these lie in `self.parameters`."""
+        chosen = set(map(id, parameters))
+        found = [torch.full((each.numel(),), id(each) in chosen) for each in self._trained]
+        return torch.cat(found).to(self.device)
+
     def train(self, bn_momentum: float) -> None:
         if not self.network.training or bn_momentum != self._bn_momentum:
             for module in self.network.train().modules():
@@ -65,10 +77,25 @@ class Replica:
             for name, view in _views(tensors, weights[kind].to(self.device)).items()
         }
 
-    def differentiate(self, loss: Tensor) -> None:
-        """Write the gradient of `loss` into `self.gradient`."""
-        found: Any = torch.autograd.grad(loss, self._trained, materialize_grads=True)
-        torch._foreach_copy_(self._gradients, found)
+    def differentiate(self, loss: Tensor, only: list[nn.Parameter] | None = None) -> None:
+        """Write the gradient of `loss` into `self.gradient`. It is zero outside `only`."""
+        found: Any = torch.autograd.grad(loss, only or self._trained, materialize_grads=True)
+        if not only:
+            torch._foreach_copy_(self._gradients, found)
+            return
+        places = dict(zip(map(id, self._trained), self._gradients, strict=True))
+        self.gradient.zero_()
+        torch._foreach_copy_([places[id(each)] for each in only], found)
+
+    @contextmanager
+    def shifted(self, offset: Tensor) -> Iterator[None]:
+        """Meanwhile its parameters are off by `offset`. Then all is as it was, statistics too."""
+        vectors = [*self.flat.values(), *(buffer for buffer, _ in self._converted)]
+        before = [each.clone() for each in vectors]
+        self.parameters += offset
+        yield
+        for vector, values in zip(vectors, before, strict=True):
+            vector.copy_(values)
 
     def _copies(self, kinds: tuple[str, ...], device: torch.device | str) -> Tensors:
         for buffer, view in self._converted:

@@ -1,6 +1,7 @@
 """Every query, and so all that can leave a client. docs/privacy.md explains each field."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -119,6 +120,16 @@ LOCAL_LAYERS = Query("local_layers", "the mean of the local layers", (
     Field("local/counters", MEAN, (None,)),
 ), each_round=True)  # fmt: skip
 
+# What terms give in `describe`. Nothing bounds what such rows show, so no real site sends them.
+DESCRIBING = Query("describe", "the means for the method's last step", tuple(
+    replace(each, only="simulation") for each in (
+        _OUTCOMES,
+        _SECONDS,
+        _covered("class_sums/*", MEAN, ("classes", None)),
+        _covered("class_counts/*", MEAN, ("classes", 1), sensitivity=1),
+    )
+))  # fmt: skip
+
 
 def _counts_contradict(_task: Task, said: dict[str, Any]) -> str | None:
     images, alone, federated, both = (said[k] for k in ("images", "alone", "federated", "both"))
@@ -180,7 +191,11 @@ SCORING = Query("score", "scoring", (
 ))  # fmt: skip
 
 PERSONAL = Query("personal", "scoring the personal models", (
-    Field("right", EACH, (), sensitivity=1),
+    Field("right", EACH, (), sensitivity=1, only="site"),
+    # A simulation's server scores them itself.
+    replace(_OUTCOMES, only="simulation"),
+    replace(_SECONDS, only="simulation"),
+    Field("state/*", EACH, only="simulation"),
 ), quorum=False)  # fmt: skip
 
 
@@ -208,6 +223,7 @@ QUERIES = {
         WHITENING,
         READ_OUT,
         LOCAL_LAYERS,
+        DESCRIBING,
         ALONE,
         CENTRES,
         CALIBRATION,

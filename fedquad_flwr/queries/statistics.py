@@ -24,7 +24,10 @@ def class_sums(rows: Tensors, labels: Tensor, classes: int, threshold: Threshold
 
     A small class is zeros, as if the client had none.
     """
-    shares = threshold.shares(labels, classes)
+    return _sums_and_counts(rows, labels, classes, threshold.shares(labels, classes))
+
+
+def _sums_and_counts(rows: Tensors, labels: Tensor, classes: int, shares: Tensor) -> Tensors:
     sums = {name: _by_class(shares * each, labels, classes) for name, each in rows.items()}
     # Each sum has counts of its own, since other clients may not report all the same names.
     counts = {name: _by_class(shares, labels, classes) for name in rows}
@@ -37,6 +40,22 @@ def class_means(mean: Tensors) -> Tensors:
         name: sums / mean[f"class_counts/{name}"]
         for name, sums in under("class_sums", mean).items()
     }
+
+
+def described_sums(
+    rows: Callable[[Tensor], Tensors],
+    network: Network,
+    batches: Iterable[Tensor],
+    labels: Tensor,
+    threshold: Threshold,
+) -> Tensors:
+    """`class_sums` of the `rows` of each batch's embeddings, which are never held all at once."""
+
+    def of_batch(pixels: Tensor, labels: Tensor, shares: Tensor) -> Tensors:
+        return _sums_and_counts(rows(network.eval()(pixels)), labels, classes, shares)
+
+    classes = len(network.spec.classes)
+    return _summed(of_batch, network, batches, labels, threshold)
 
 
 def patch_means(

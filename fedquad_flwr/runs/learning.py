@@ -29,7 +29,8 @@ def why_untrained(
             "with two images of one class and an image of another: raise local.batch_size, use "
             "fewer clients or a less skewed partition, or choose a method with cross-entropy"
         )
-    if torch.equal(initial["parameters"], weights["parameters"]):
+    # A method such as FedProto shares none.
+    if len(initial["parameters"]) and torch.equal(initial["parameters"], weights["parameters"]):
         return "training changed no parameter: raise local.lr or server.lr"
     return None
 

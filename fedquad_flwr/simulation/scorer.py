@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedquad_flwr.client.alone import rightly
 from fedquad_flwr.client.own_head import OwnHead, choose_head
+from fedquad_flwr.client.personal import personal_weights
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import rows_by_value
 from fedquad_flwr.data.splits.calibration_images import Selection, size_of
@@ -97,7 +98,7 @@ class PooledScorer(Scorer):
         found, tests = {}, OwnTests(self.split, self.cfg.seed)
         for client in clients:
             if test := tests.of(client):
-                model.load(weights | (states.get(client) or {}))
+                model.load(personal_weights(weights, states.get(client) or {}))
                 found[client] = test.accuracy(rightly(model.network, None, test.images).numpy())
         return found
 

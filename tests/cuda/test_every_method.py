@@ -39,7 +39,7 @@ class EveryMethod(unittest.TestCase):
 
             def on(device, rounds):
                 given = (f"method={method}", f"runtime.device={device}", f"rounds={rounds}")
-                if method == "fedquad_pretrained":  # so that nothing is downloaded
+                if method in ("fedquad_pretrained", "fedpcl"):  # so that nothing is downloaded
                     given += ("model.backbone=cnn", "data.size=8")
                 return run(Path(scratch, f"{device}-{rounds}"), *given)
 
@@ -48,7 +48,8 @@ class EveryMethod(unittest.TestCase):
             last_round = expected - on("cpu", 1)[2]
         self.assertEqual(ours["device"], "cuda")
         torch.testing.assert_close(losses, expected_losses, rtol=5e-3, atol=0)
-        self.assertLess((parameters - expected).norm(), 0.1 * last_round.norm())
+        if len(parameters):  # FedProto and FedPCL share none
+            self.assertLess((parameters - expected).norm(), 0.1 * last_round.norm())
         for name, score in cpu["accuracy"].items():
             self.assertAlmostEqual(ours["accuracy"][name], score, delta=2)
 

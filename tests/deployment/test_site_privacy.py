@@ -105,6 +105,7 @@ def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
     replies = [reply for _, _, reply in near.traffic]
     for kind in QUERIES.keys() - {
         "local_layers",
+        "describe",
         "alone",
         "personal",
         "own_head",

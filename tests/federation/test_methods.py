@@ -23,6 +23,34 @@ def test_with_weight_zero_it_is_fedavg(federation, method, weight):
     assert not same(fedavg, federation(f"method={method}", *EVERYONE_TWICE, rounds=2))
 
 
+SWITCHED_OFF = {
+    "fedtrip": "mu=0",
+    "feddecorr": "beta=0",
+    "feduv": "uniformity=0 variance=0",
+    "fedntd": "beta=0",
+    "feddyn": "alpha=0",
+    "fedsam": "rho=0",
+    "fedlc": "tau=0",
+    "fedrs": "alpha=1",
+    "metric_learning": "beta=0",
+    "scaffold": "terms.control.weight=0",
+    "fedrcl": "beta=0 terms.supcon.weight=0",
+}
+
+
+def test_with_its_part_switched_off_each_is_fedavg(federation):
+    def run(method, *settings):
+        few = ("clients=60", "participation=0.05", "local.epochs=2")
+        return federation(f"method={method}", *few, *settings, rounds=2)
+
+    fedavg = run("fedavg")
+    for method, off in SWITCHED_OFF.items():
+        assert same(fedavg, run(method, *(f"++method.{each}" for each in off.split()))), method
+        assert not same(fedavg, run(method)), method
+    for method in ("ditto", "ccvr"):  # which add to FedAvg, and change none of its rounds
+        assert same(fedavg, run(method)), method
+
+
 @pytest.mark.parametrize(
     "settings",
     [
