@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from fedquad_flwr.methods.term import Step, Term, Visit
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.tensors import Tensors
 
 LIBRARY = "pytorch_metric_learning"
 KINDS = ("losses", "miners", "distances", "reducers", "regularizers")
@@ -48,29 +50,32 @@ class MetricLearning(Term):
         classes, width = len(network.spec.classes), network.spec.embedding
         try:
             self._make(classes, width)
-            first = [nn.Parameter(each.detach().clone()) for each in self._criterion.parameters()]
-            self._value(torch.randn(7, width), torch.tensor([0, 0, 0, 0, 1, 1, 2]) % classes)
+            self._value(torch.randn(7, width), torch.tensor([0, 0, 0, 0, 1, 1, 2]) % classes, {})
         except Exception as error:
-            raise ValueError(f"{self.criterion} fails: {error or type(error).__name__}") from error
-        return _Parameters(first, classes, width)
+            pair = " with ".join(filter(None, (self.criterion, self.miner)))
+            raise ValueError(f"{pair} fails: {str(error) or type(error).__name__}") from error
+        return _Parameters(list(self._criterion.parameters()), classes, width)
 
     def begin(self, visit: Visit) -> None:
         self._make(*self.module.sizes)
         for part in filter(None, (self._criterion, self._miner)):
             part.to(visit.labels.device)
-        for (name, _), trained in zip(
-            list(self._criterion.named_parameters()), self.module, strict=True
-        ):
-            owner, _, attribute = name.rpartition(".")
-            setattr(self._criterion.get_submodule(owner), attribute, trained)
+        self._names = [name for name, _ in self._criterion.named_parameters()]
 
     def loss(self, step: Step) -> Tensor:
+        # Copies, since a loss may move its parameters out of the model's flat vector.
+        trained = {name: each.clone() for name, each in zip(self._names, self.module, strict=True)}
+        value = self._value(step.embeddings, step.labels, trained)
+        for part in map(vars, self._criterion.modules()):  # it may keep a part of this step's graph
+            part |= {name: x.detach() for name, x in part.items() if isinstance(x, Tensor)}
         # With nothing to compare, a few of the losses give a zero that has no gradient.
-        return self._value(step.embeddings, step.labels) + 0 * step.embeddings.sum()
+        return value + 0 * step.embeddings.sum()
 
-    def _value(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+    def _value(self, embeddings: Tensor, labels: Tensor, parameters: Tensors) -> Tensor:
         mined = [self._miner(embeddings, labels)] if self._miner else []
-        return self._criterion(embeddings, labels, *mined).reshape(())
+        return functional_call(self._criterion, parameters, (embeddings, labels, *mined)).reshape(
+            ()
+        )
 
     def _make(self, classes: int, width: int) -> None:
         sizes = {"num_classes": classes, "embedding_size": width}
