@@ -14,11 +14,14 @@ from fedquad_flwr.client.executors import Executor
 from fedquad_flwr.client.host import Host, stream_of
 from fedquad_flwr.client.loop import train
 from fedquad_flwr.client.store import ImageStore
+from fedquad_flwr.client.unlabelled import Chosen, with_guesses, with_unlabelled
 from fedquad_flwr.client.visit import ClientVisit
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.data.labels import label_sets
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.evaluation.geometry import geometry, subsample
+from fedquad_flwr.methods.build import build_terms
+from fedquad_flwr.methods.unlabelled import reads_labels
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.models.replica import LOCAL, Replica
 from fedquad_flwr.privacy.threshold import Threshold
@@ -51,15 +54,16 @@ def training(order: Order, client: int, executor: Executor) -> Work:
     task, host, dataset = order.task, order.host, order.dataset
     kept = host.load_state(task, under(client, order.states))
     residual = kept.pop(RESIDUAL, None)
-    index = host.images_of(task, dataset, client)
-    visit = visit_of(order, client, executor, kept, _without_rare_classes(order, index))
+    labelled, unlabelled = rows_of(order, client)
+    chosen = _to_train_on(order, executor.replica, labelled, unlabelled)
+    visit = visit_of(order, client, executor, kept, *chosen)
     yield from train(visit)
     if task.details.get("geometry") and not host.at_site:
         visit.report("geometry", _geometry(executor.replica, dataset))
     # What a visit holds is overwritten by the executor's next.
     state = {k: t.clone() for k, t in visit.state.items()} if executor.recorder else visit.state
     # It weighs what it joined with, so its weight doesn't show what it has left out.
-    answer = answer_of(visit, state)._replace(images=len(index))
+    answer = answer_of(visit, state)._replace(images=len(labelled) + len(unlabelled))
     if client in task.details.get("poisoned", ()):
         answer.values.update(nest("weights", _poisoned(visit)))
     if task.details.get("encoded"):
@@ -67,24 +71,47 @@ def training(order: Order, client: int, executor: Executor) -> Work:
     return answer._replace(state=host.store_state(task, answer.state))
 
 
-def _without_rare_classes(order: Order, index: np.ndarray) -> np.ndarray:
-    if not order.threshold.to_train:
-        return index
-    kept = index[order.threshold.trainable(order.store.labels[index], len(order.dataset.classes))]
-    if not len(kept):
+def rows_of(order: Order, client: int) -> tuple[np.ndarray, np.ndarray]:
+    """The client's labelled images and its unlabelled ones, as rows of the store."""
+    given = (order.task, order.dataset, client)
+    return order.host.images_of(*given), order.host.unlabelled_of(*given)
+
+
+def _to_train_on(
+    order: Order, replica: Replica, labelled: np.ndarray, unlabelled: np.ndarray
+) -> Chosen:
+    store, terms = order.store, build_terms(order.task.cfg.method)
+    if not reads_labels(terms):
+        return with_unlabelled(store, labelled, unlabelled, terms)
+    if order.threshold.to_train:
+        classes = len(order.dataset.classes)
+        labelled = labelled[order.threshold.trainable(store.labels[labelled], classes)]
+    if not len(labelled) and not len(unlabelled):
         raise BadReply("all its classes are too rare to train on without cover from other sites")
-    return kept
+    return with_guesses(store, labelled, unlabelled, terms, replica, order.shared)
 
 
 def visit_of(
-    order: Order, client: int, executor: Executor, kept: Tensors, index: np.ndarray
+    order: Order,
+    client: int,
+    executor: Executor,
+    kept: Tensors,
+    index: np.ndarray,
+    labels: np.ndarray | None = None,
+    guessed: int = 0,
 ) -> ClientVisit:
-    """`kept` is the client's state from its last visit, and `index` has the images to train on."""
+    """`kept` is the client's state from its last visit, and `index` has the images to train on.
+
+    Their `labels`, of which the last may be `guessed`, take the place of the store's.
+    """
+    first = (index if len(index) else rows_of(order, client)[1])[:1]
     task, host, dataset, store, weights, shared, *_ = order
     return ClientVisit(
-        task.cfg, executor.replica, store, index, stream_of(host, dataset, index, client),
+        task.cfg, executor.replica, store, index,
+        stream_of(host, dataset, store.pixels[first], client),
         task.round, dict(weights), dict(shared), {k: store.upload(t) for k, t in kept.items()},
-        recorder=executor.recorder, span=task.details.get("span", 1),
+        recorder=executor.recorder, span=task.details.get("span", 1), given_labels=labels,
+        guessed=guessed,
     )  # fmt: skip
 
 
@@ -99,13 +126,16 @@ def answer_of(visit: ClientVisit, state: Tensors) -> Answer:
 
 def statistics(order: Order, client: int, executor: Executor) -> Work:
     """For whitening or for the read-out."""
-    index = order.host.images_of(order.task, order.dataset, client)
+    index, unlabelled = rows_of(order, client)
     yield
     if order.task.kind == "read_out":
         executor.replica.load(order.weights)
         covered = feature_means_of(order, index, executor.replica.network)
     else:
-        covered = partial(patch_means, executor.replica.network, *batches_of(order, index))
+        terms = build_terms(order.task.cfg.method)
+        index, labels, _ = with_unlabelled(order.store, index, unlabelled, terms)
+        batches = order.store.batches(index, order.task.cfg.local.batch_size)
+        covered = partial(patch_means, executor.replica.network, batches, torch.from_numpy(labels))
     return Answer({}, covered, images=len(index))
 
 

@@ -45,7 +45,7 @@ def _train_stage(visit: ClientVisit, stage: Stage) -> Iterator[None]:
     during = Randomness(parts, visit.rng, replica.device).during
     with during("terms"):
         local, terms = cfg.local, build_terms(cfg.method)
-    plan = Plan(cfg, visit.store, visit.index, terms, visit.rng)
+    plan = Plan(cfg, visit.store, visit.index, visit.label_array, visit.guessed, terms, visit.rng)
     # Keep BatchNorm's running statistics equally fresh, however many passes a step makes.
     passes = plan.passes + sum(view.embedded for view in plan.views.values())
     replica.train(bn_momentum=1 - (1 - cfg.model.bn_momentum) ** (1 / passes))
@@ -58,7 +58,7 @@ def _train_stage(visit: ClientVisit, stage: Stage) -> Iterator[None]:
         modules = dict(replica.network.terms.items())
         for name, term in zip(cfg.method["terms"], terms, strict=True):
             if name in modules:
-                term.module = modules[name]  # type: ignore[misc]
+                term.module, term.module_name = modules[name], name  # type: ignore[misc]
             term.begin(visit)
     followers = [term for term in terms if overrides(term, "after_step")]
     rules = [term for term in terms if overrides(term, "gradient")]
@@ -103,7 +103,7 @@ def _train_stage(visit: ClientVisit, stage: Stage) -> Iterator[None]:
         total.add_(loss, alpha=packed.shape[1])
 
     run = visit.replaying(take_step) if replayable else take_step
-    done, anchors = 0, local.epochs * len(visit.index)
+    done, anchors = 0, max(plan.anchors, 1)
     for packed in plan:
         optimizer.schedule((visit.round - 1 + done * visit.span // anchors) / max(visit.rounds, 1))
         run(packed)

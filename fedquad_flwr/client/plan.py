@@ -4,7 +4,7 @@ A step is then a function of one integer tensor, which a GPU can replay.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -56,35 +56,45 @@ def passes_per_step(cfg: Config, partners: int) -> int:
 
 
 class Plan:
-    """The steps of one visit, with the partners and views that the `terms` want."""
+    """The steps of one visit, with the partners and views that the `terms` want.
+
+    Each epoch has all the images but the last `guessed`. Those are dealt out over the epochs.
+    """
 
     def __init__(
         self,
         cfg: Config,
         store: ImageStore,
         index: np.ndarray,
+        labels: np.ndarray,
+        guessed: int,
         terms: list[Term],
         rng: Callable[[str], np.random.Generator],
     ) -> None:
         self.local, self.store, self.index = cfg.local, store, index
         self.partners, self.views = max(term.partners for term in terms), views_of(terms)
-        self.labels, self.rng = label_sets(store.labels[index]), rng
+        self.labels, self.rng = label_sets(labels), rng
+        self.known = len(index) - guessed
+        self.anchors = cfg.local.epochs * self.known + guessed
         self.passes = passes_per_step(cfg, self.partners)
         self.full_quadruplets = 0  # anchors so far that have all three partners
 
     def __iter__(self) -> Iterator[Tensor]:
         """Each step's packed `PlannedBatch`, where the store wants its indices."""
+        if not self.anchors:
+            return
         local, rng = self.local, self.rng
         # Batches have a stream of their own, so that every method sees the same ones.
         batch_rng, partner_rng = rng("batches"), rng("partners")
         pairs, at_once = local.batching == "pairs", max(1, AHEAD // len(self.index))
         move_rng = None if local.augment == "none" else rng("augment")
         draw_rng = rng("views") if self.views or local.augment in DISTORTIONS else None
-        for first in range(0, local.epochs, at_once):
+        epochs = self._epochs()
+        while some := list(islice(epochs, at_once)):
             batches = [
-                batch
-                for _ in range(min(at_once, local.epochs - first))
-                for batch in epoch_batches(self.labels, local.batch_size, pairs, batch_rng)
+                images[batch]
+                for images in some
+                for batch in epoch_batches(self.labels[images], local.batch_size, pairs, batch_rng)
             ]
             rows = self._pack(batches, partner_rng, move_rng)
             if draw_rng:
@@ -92,6 +102,16 @@ class Plan:
             packed = self.store.place(rows)
             for start, stop in pairwise(accumulate(map(len, batches), initial=0)):
                 yield packed[:, start:stop]
+
+    def _epochs(self) -> Iterator[np.ndarray]:
+        """The positions of each epoch's images."""
+        known, guessed = np.split(np.arange(len(self.index)), [self.known])
+        if not len(guessed):
+            return repeat(known, self.local.epochs)
+        guessed = self.rng("guessed").permutation(guessed)
+        # Without labelled images, more epochs would only make the batches smaller.
+        parts = np.array_split(guessed, self.local.epochs if self.known else 1)
+        return (np.append(known, part) for part in parts)
 
     def _draws(self, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
         """For each pass, then for each view. A flip or a crop has its moves in the first rows."""

@@ -42,6 +42,8 @@ class ClientVisit:
     by_class: Tensors = field(default_factory=dict)  # a row for each image
     recorder: Recorder | None = None
     span: int = 1  # rounds of the learning rate's schedule that it covers; all, for a client alone
+    given_labels: np.ndarray | None = None  # in place of those that the store has for `index`
+    guessed: int = 0  # how many of them, the last ones, a term has guessed
 
     def __post_init__(self) -> None:
         self.rounds = self.cfg.rounds
@@ -61,13 +63,17 @@ class ClientVisit:
             self.recorder.begin(self.store.resident)
         self.label_matrix = self.hold(self.labels) if self.store.labels.ndim > 1 else None
         network = self.replica.network
-        if network.spec.frozen and not self._augmented:
+        if network.spec.frozen and not self._augmented and len(self.index):
             network.train()  # which leaves a frozen backbone in evaluation mode
             self._features = self._tabulate(network.features_of)
 
+    @property
+    def label_array(self) -> np.ndarray:
+        return self.store.labels[self.index] if self.given_labels is None else self.given_labels
+
     @cached_property
     def labels(self) -> Tensor:
-        return self.store.upload(torch.from_numpy(self.store.labels[self.index]))
+        return self.store.upload(torch.from_numpy(self.label_array))
 
     def rng(self, purpose: str) -> np.random.Generator:
         return generator(self.cfg.seed, purpose, self.round, self.client)

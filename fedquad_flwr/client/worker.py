@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from fedquad_flwr.client.alone import alone
-from fedquad_flwr.client.answers import Order, centres, local_layers, statistics, training
+from fedquad_flwr.client.answers import Order, centres, local_layers, rows_of, statistics, training
 from fedquad_flwr.client.device import choose_device, choose_precision
 from fedquad_flwr.client.executors import Executor, Replicas, threads
 from fedquad_flwr.client.final_steps import describe, personal
@@ -83,7 +83,7 @@ class Worker:
             self._order(task, release.threshold),
         )
         total, started, seconds = PartialSum(task, self.host.explain), time.perf_counter(), [0.0]
-        sizes = {c: len(self.host.images_of(task, order.dataset, c)) for c in task.clients}
+        sizes = {c: sum(map(len, rows_of(order, c))) for c in task.clients}
         progress = Progress(task, sizes)
 
         def attend(client: int, executor: Executor) -> Iterator[None]:
@@ -120,5 +120,5 @@ class Worker:
         key = (dataset.folder, dataset.classes, device)
         with self._lock:
             if key not in self._stores:
-                self._stores = {key: ImageStore(dataset.train, device)}
+                self._stores = {key: ImageStore(dataset.train, device, dataset.unlabelled)}
             return self._stores[key]

@@ -12,7 +12,7 @@ _SET_BY_MIGRATION = {"data.rules", "eval.calibrate", "method.first_visit"}
 _ADDED = {
     *("data.test_sites", "model.own_heads"),
     *("data.columns", "data.images", "data.labels", "data.range", "data.unseen_classes"),
-    "data.windows",
+    *("data.windows", "data.labelled", "data.unlabelled"),
     *("model.weights", "model.unit_length", "model.tuned_blocks"),
     *("eval.scores", "eval.calibration_share", "runtime.memory"),
     *("model.init", "model.init_id", "eval.personal", "mlflow", "wandb"),

@@ -118,6 +118,10 @@ class DataConfig(Section):
     unseen_classes: Annotated[
         float, BELOW_ONE, "the share of the classes, the last by name, kept for retrieval scores"
     ] = 0.0
+    labelled: Annotated[
+        float, between(0, 1), "in simulation, the share of training images that keep their label"
+    ] = 1.0
+    unlabelled: Annotated[bool, "train on images without a label too; set by the method"] = False
     test_sites: Annotated[list[str], "sites that are only tested on, as [NAME,NAME]"] = field(
         default_factory=list
     )
@@ -144,6 +148,8 @@ class DataConfig(Section):
             yield f"data.labels={self.labels} can't be set under data.rules=1"
         if self.rules == 1 and self.unseen_classes:
             yield "data.unseen_classes can't be set under data.rules=1"
+        if self.rules == 1 and self.unlabelled:
+            yield "data.unlabelled can't be set under data.rules=1"
         if self.rules == 1 and self.test_sites:
             yield "data.test_sites can't be set under data.rules=1"
 
@@ -219,7 +225,9 @@ class LocalConfig(Section):
     momentum: Annotated[float, BELOW_ONE, "Adam's first moment, or SGD's momentum"] = 0.9
     weight_decay: Annotated[float, NOT_NEGATIVE, "the L2 penalty"] = 1e-5
     batching: Annotated[str, one_of("pairs", "shuffle"), "a pair is of one class"] = "pairs"
-    augment: Annotated[str, one_of("none", "flip", "flip_crop"), "of training images"] = "none"
+    augment: Annotated[
+        str, one_of("none", "flip", "flip_crop", "strong", "simclr"), "of training images"
+    ] = "none"
     keep_optimizer: Annotated[bool, "a client keeps its optimiser's state between rounds"] = False
 
 

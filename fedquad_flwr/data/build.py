@@ -15,17 +15,19 @@ import numpy as np
 from fedquad_flwr.config.limits import MAX_CLASSES, MAX_IMAGES, check_count
 from fedquad_flwr.config.schema import DataConfig
 from fedquad_flwr.data.cache import DESCRIPTION
-from fedquad_flwr.data.dataset import encoded, sorted_names
+from fedquad_flwr.data.dataset import positions, sorted_names
 from fedquad_flwr.data.decode import STORED
 from fedquad_flwr.data.images.pixel_range import Range, agreed_range, own_range
 from fedquad_flwr.data.images.stream import Unreadable, choose_shape, decoded, with_progress
 from fedquad_flwr.data.pixel_file import PixelFile
 from fedquad_flwr.data.readers.listing import Listing
+from fedquad_flwr.data.readers.unlabelled import with_unlabelled_rows
 from fedquad_flwr.data.splits.assignment import assign_splits, rows_by_site
 from fedquad_flwr.data.splits.copies import find_copies
 from fedquad_flwr.data.splits.history import History
 from fedquad_flwr.data.splits.patients import with_patients
 from fedquad_flwr.data.splits.tested_sites import as_test_images, tested_rows, to_choose_a_shape
+from fedquad_flwr.data.splits.unlabelled_ties import add_unlabelled, save_unlabelled
 from fedquad_flwr.data.splits.unseen import set_apart, unseen_rows
 from fedquad_flwr.errors import FedQuadError, NoRoom
 
@@ -44,20 +46,22 @@ def build(
 
     A `published` data set keeps its official split, whatever copies it has.
     """
-    check_count(len(listing.labels), MAX_IMAGES, "images")
+    check_count(len(listing.labels) + len(listing.unlabelled), MAX_IMAGES, "images")
     check_count(len(listing.numbered()[0]), MAX_CLASSES, "classes")
     if listing.several and cfg.unseen_classes:
         raise FedQuadError("data.unseen_classes needs one label an image, and these have several")
-    wanted, pixel_range = np.ones(len(listing.labels), bool), None
     unseen = unseen_rows(listing.labels, cfg.unseen_classes)
     tested = tested_rows(listing, cfg.test_sites)
     listing = as_test_images(listing, tested)
+    # Unlabelled images are decoded last, and have no part in how the others are read or split.
+    whole, count = with_unlabelled_rows(listing), len(listing.labels)
+    wanted, pixel_range, ties = np.ones(len(whole.labels), bool), None, None
     if cfg.rules == 1:
         masks, groups, notes = assign_splits(listing, cfg.test_fraction)
         masks.pop("val", None)
         wanted = masks["train"] | masks["test"]
     size, channels = choose_shape(
-        to_choose_a_shape(listing, tested), cfg.size, cfg.channels, cfg.rules
+        to_choose_a_shape(listing, tested) if count else whole, cfg.size, cfg.channels, cfg.rules
     )
     _check_room(folder, int(wanted.sum()) * size * size * channels, room)
     log.info(f"Decoding {wanted.sum():,} images to {size} x {size} x {channels}, once")
@@ -68,24 +72,35 @@ def build(
             _decode(listing, wanted, pixels, None, False, folder)
         else:
             pixel_range = tuple(map(float, cfg.range or ()))
-            stored = _decode(listing, wanted, pixels, pixel_range, cfg.own_windows, folder)
+            stored = _decode(whole, wanted, pixels, pixel_range, cfg.own_windows, folder)
             ignored = unseen if tested.all() else unseen | tested
+            ignored = np.pad(ignored, (0, len(wanted) - count))
             if not stored["deep"].any():
                 pixel_range = ()
-            elif not pixel_range and (pixel_range := _measured_range(listing, stored, ignored)):
+            elif not pixel_range and (pixel_range := _measured_range(whole, stored, ignored)):
                 log.info("Decoding them again, now that their range of values is known")
-                _decode(listing, wanted, pixels, pixel_range, cfg.own_windows, folder)
-            if cfg.columns.group is None:
-                listing = with_patients(listing, stored["ids"])
-            copies = None if published else find_copies(pixels, stored)
-            roles = _roles(history, pixels, len(stored)) if history else None
-            masks, groups, notes = assign_splits(listing, cfg.test_fraction, copies, roles)
-            masks = set_apart(masks, unseen)
+                _decode(whole, wanted, pixels, pixel_range, cfg.own_windows, folder)
+            masks, groups, notes = dict.fromkeys(("train", "test"), unseen), None, []  # no rows
+            if count:
+                if cfg.columns.group is None:
+                    listing = with_patients(listing, stored["ids"][:count])
+                copies = None if published else find_copies(pixels, stored[:count])
+                roles = _roles(history, pixels, count) if history else None
+                masks, groups, notes = assign_splits(listing, cfg.test_fraction, copies, roles)
+                masks = set_apart(masks, unseen)
+            if listing.unlabelled:
+                masks, ties, said = add_unlabelled(whole, masks, pixels, stored, cfg)
+                notes += said
         moments, pixel_digest = _write_splits(
             pixels, {s: mask[wanted] for s, mask in masks.items()}, folder
         )
 
-    digest, about = _save_columns(listing, masks, groups, folder)
+    labelled = {split: mask[:count] for split, mask in masks.items() if split != "unlabelled"}
+    sites = sorted_names(compress(whole.sites or (), np.any(list(masks.values()), 0)))
+    digest, about = _save_columns(listing, labelled, groups, sites, folder)
+    if ties is not None:
+        digest.update(save_unlabelled(whole, masks, ties, sites, folder))
+        about["unlabelled"] = True
     about["moments"] = moments.tolist()
     if "val" in masks:
         about["val"] = True
@@ -167,14 +182,18 @@ def _write_splits(
 
 
 def _save_columns(
-    listing: Listing, masks: dict[str, np.ndarray], groups: np.ndarray | None, folder: Path
+    listing: Listing,
+    masks: dict[str, np.ndarray],
+    groups: np.ndarray | None,
+    sites: tuple[str, ...],
+    folder: Path,
 ) -> tuple[Any, dict[str, Any]]:
     """Save the labels, sites and groups. Returns their running hash and dataset.json entries."""
     used = np.any(list(masks.values()), 0)
-    names, columns = {}, {}
-    names["labels"], columns["labels"] = listing.numbered(used)
+    columns = {}
+    classes, columns["labels"] = listing.numbered(used)
     if listing.sites:
-        names["sites"], columns["sites"] = encoded(list(compress(listing.sites, used)))
+        columns["sites"] = positions(list(compress(listing.sites, used)), sites)
     if groups is not None:
         columns["groups"] = np.unique(groups[used], return_inverse=True)[1]
     digest = hashlib.sha256()
@@ -183,7 +202,7 @@ def _save_columns(
         for column, numbers in columns.items():
             np.save(folder / f"{split}_{column}.npy", numbers[mask[used]])
             digest.update(numbers[mask[used]].tobytes())
-    about = {"classes": names["labels"], "sites": names.get("sites", ()), "columns": list(columns)}
+    about = {"classes": classes, "sites": sites, "columns": list(columns)}
     return digest, about | ({"unnamed": listing.several.unnamed} if listing.several else {})
 
 

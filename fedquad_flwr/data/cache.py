@@ -5,11 +5,12 @@ A data set's folder holds dataset.json and, for each split, a .npy file for each
 
 import json
 import os
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 
-from fedquad_flwr.data.dataset import Dataset, Images
+from fedquad_flwr.data.dataset import Dataset, Images, Unlabelled
 from fedquad_flwr.data.labels import ABSENT
 from fedquad_flwr.errors import FedQuadError
 
@@ -33,12 +34,18 @@ def open_dataset(folder: Path | str) -> Dataset:
         range_, apart = (tuple(about.get(key, ())) for key in ("range", "unseen_classes"))
         unseen = _open_split(folder, "unseen", about["columns"]) if apart else None
         found = (folder, classes, sites, train, test, moments, val, range_, apart, unseen)
-        return Dataset(*found, unnamed=about.get("unnamed", ABSENT))
+        unlabelled = _open_unlabelled(folder) if about.get("unlabelled") else None
+        return Dataset(*found, unnamed=about.get("unnamed", ABSENT), unlabelled=unlabelled)
     except (OSError, ValueError, KeyError, EOFError) as error:
         raise FedQuadError(
             f"the decoded images in {folder} are missing or damaged on this machine. On a cluster,"
             " set data.cache to a folder that every node sees"
         ) from error
+
+
+def _open_unlabelled(folder: Path) -> Unlabelled:
+    files = (folder / f"unlabelled_{each.name}.npy" for each in fields(Unlabelled))
+    return Unlabelled(*(np.asarray(np.load(file, mmap_mode="r")) for file in files))
 
 
 def _open_split(folder: Path, split: str, columns: list[str]) -> Images:

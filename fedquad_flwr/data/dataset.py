@@ -27,6 +27,20 @@ class Images:
 
 
 @dataclass(frozen=True)
+class Unlabelled:
+    """Images without a label. Only training reads them, as the rows after those of `train`."""
+
+    pixels: np.ndarray
+    sites: np.ndarray  # (N,), indices into Dataset.sites, or 0 if it has none
+    ties: np.ndarray  # (N, 2): images that share a number are copies, or of one group
+    train_ties: np.ndarray  # the same for the labelled training images
+
+    def usable(self, held_out: np.ndarray) -> np.ndarray:
+        """The mask of those that are tied to no training image in the mask `held_out`."""
+        return ~np.isin(self.ties, self.train_ties[held_out]).any(1)
+
+
+@dataclass(frozen=True)
 class Dataset:
     folder: Path  # in the cache; its name changes whenever the content does
     classes: tuple[str, ...]
@@ -44,6 +58,7 @@ class Dataset:
     unseen_classes: tuple[str, ...] = ()
     unseen: Images | None = None  # its labels index classes + unseen_classes
     unnamed: int = ABSENT  # with several labels, the value of any that isn't in `classes`
+    unlabelled: Unlabelled | None = None  # read only under `data.unlabelled`
 
     @property
     def target(self) -> str:

@@ -13,6 +13,8 @@ def describe(dataset: Dataset, least: int) -> Iterator[str]:
     train, test = dataset.train, dataset.test
     _, size, _, channels = train.pixels.shape
     yield f"Images:  {len(train):,} for training, {len(test):,} for testing"
+    if dataset.unlabelled:
+        yield f"Also:    {len(dataset.unlabelled.pixels):,} unlabelled, for training"
     if dataset.val:
         yield f"Val:     {len(dataset.val):,} for validation and calibration"
     if dataset.unseen:

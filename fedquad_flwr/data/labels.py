@@ -7,6 +7,7 @@ it has the shape (N, classes) and holds PRESENT, ABSENT or UNKNOWN.
 import numpy as np
 
 PRESENT, ABSENT, UNKNOWN = 1, 0, -1
+NO_LABEL = -1  # stands for an unlabelled image's class within a client. No data set holds it
 
 
 def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:

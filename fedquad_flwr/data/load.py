@@ -34,7 +34,9 @@ def load_dataset(
     `history` of an earlier model, no image that trained it is held out.
     """
     cfg.check("data.")
-    cfg = replace(cfg, windows=cfg.own_windows)
+    cfg = replace(
+        cfg, windows=cfg.own_windows, unlabelled=cfg.unlabelled and cfg.name not in PUBLISHED
+    )
     if cfg.path:
         path = Path(cfg.path).expanduser()
         # A manifest that is a link keeps its place, because its paths start there.
@@ -76,7 +78,11 @@ def _cached(cfg: DataConfig, source: Source, room: float, history: History | Non
 def _entry(cfg: DataConfig, history: History | None) -> Path:
     """The index file for these settings. It holds the source's stamp and its cache folder."""
     numbers = [float(each) for each in (cfg.test_fraction, *(cfg.range or ()))]
-    settings = [VERSION, asdict(cfg) | {"cache": None, "test_fraction": None, "range": numbers}]
+    values = asdict(cfg) | {"cache": None, "test_fraction": None, "range": numbers}
+    del values["labelled"]  # labels are hidden after decoding
+    if not cfg.unlabelled:
+        del values["unlabelled"]
+    settings = [VERSION, values]
     name = hashlib.sha256(
         json.dumps(settings).encode() + (history.content() if history else b"")
     ).hexdigest()[:32]

@@ -16,6 +16,7 @@ from fedquad_flwr.data.labels import class_counts
 from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.readers.manifests.columns import NeedsManifest
 from fedquad_flwr.data.readers.sources import find_source
+from fedquad_flwr.data.readers.unlabelled import NoLabels
 from fedquad_flwr.data.splits.history import History
 from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.data.splits.tested_sites import WHOLE, is_named
@@ -74,9 +75,18 @@ class SiteHost:
 
     def images_of(self, task: Task, dataset: Dataset, client: int) -> np.ndarray:
         index, least = np.flatnonzero(~self.held_out(task, dataset)), self.threshold(task).least
-        if len(index) < least and not self.is_tested(task):
+        if len(index) >= least or self.is_tested(task):
+            return index
+        if not len(self.unlabelled_of(task, dataset, client)):
             raise Refusal(f"it has fewer than {least} training images")
-        return index
+        return index[:0]  # so few are no group to hide in
+
+    def unlabelled_of(self, task: Task, dataset: Dataset, client: int) -> np.ndarray:
+        extra = dataset.unlabelled
+        usable = np.flatnonzero(extra.usable(self.held_out(task, dataset)) if extra else [])
+        return (
+            len(dataset.train) + usable[: 0 if len(usable) < self.threshold(task).least else None]
+        )
 
     def held_out(self, task: Task, dataset: Dataset) -> np.ndarray:
         """The mask of the images for validation, or else for calibration, as in a simulation."""
@@ -138,6 +148,7 @@ class SiteHost:
             windows=task.spec.windows if task.spec else asked.own_windows,
             labels="several" if like_others else asked.labels,
             rules=asked.rules,
+            unlabelled=asked.unlabelled,
             test_sites=WHOLE if self.is_tested(task) else [],
         )  # fmt: skip
         if (key := repr((cfg, task.cfg.model.init_id))) not in self._loaded:
@@ -147,6 +158,9 @@ class SiteHost:
                     self._check_old_rules(cfg, dataset)
             except Refusal:
                 raise
+            except NoLabels as error:
+                name = task.cfg.method["name"]
+                raise Refusal(f"it has no labels, and {name} can't train without them") from error
             except NoRoom as error:
                 raise out_of_room(self.settings) from error
             except (FedQuadError, OSError) as error:
@@ -180,7 +194,7 @@ class SiteHost:
             # Class names are sent, so a server could ask for a column of patients' names.
             images = dataset.test if self.is_tested(task) else dataset.train
             sizes = class_counts(images.labels, len(dataset.classes))
-            if np.median(sizes) < self.threshold(task).least:
+            if len(sizes) and np.median(sizes) < self.threshold(task).least:
                 raise Refusal(
                     "most values in data.columns.label are too rare to be sent as classes: "
                     "its operator can allow that with label-column in --node-config"

@@ -22,6 +22,7 @@ WORDS = {
         "data": "a short hash of all its images and labels; a right guess can be confirmed",
         "classes": "the names of all its classes, however few images they have",
         "train_images": "how many images it trains on",
+        "unlabelled_images": "how many of those have no label",
         "test_images": "how many it tests on",
         "validation_images": "how many it validates on",
         "reserved_images": "how many it can check the model's confidence on",

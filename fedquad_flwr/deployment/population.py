@@ -37,7 +37,7 @@ class RemoteClients(Population):
         data = replace(cfg.data, name="custom", path=None, size=spec.size, channels=spec.channels)
         clients = cfg.clients or len(registry.sites)
         self.cfg, self.spec = replace(cfg, data=data, eval=registry.cfg.eval, clients=clients), spec
-        self.sizes = np.array([site.train_images for site in registry.sites])
+        self._count_images()
         self._rehearsal, self._open_shapes = Rehearsal(cfg, spec), defaultdict[str, Layout](dict)
         check_sums_can_open(self.cfg, registry)
 
@@ -89,7 +89,11 @@ class RemoteClients(Population):
 
     def refresh(self) -> None:
         self.registry.admit()
+        self._count_images()
+
+    def _count_images(self) -> None:
         self.sizes = np.array([site.train_images for site in self.registry.sites])
+        self.unlabelled = np.array([site.unlabelled_images for site in self.registry.sites])
 
     def address(self, task: Task) -> Task | None:
         site = self.registry.sites[task.clients[0]]
@@ -117,6 +121,7 @@ class RemoteClients(Population):
         sites = self.registry.sites
         return {
             "mode": "deployment",
+            "unlabelled_images": int(self.unlabelled.sum()),
             "test_images": sum(site.test_images for site in sites),
             "device": ", ".join(sorted({site.device for site in sites})),
             "precision": ", ".join(sorted({site.precision for site in sites})),

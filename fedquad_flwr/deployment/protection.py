@@ -26,6 +26,14 @@ def check_sums_can_open(cfg: Config, registry: Registry) -> None:
             f"aggregator={cfg.aggregator} needs each site's own update, and {some(unwilling)} "
             "send theirs only into a sum. Their operators can allow it with single-updates = true"
         )
+    without = [site.name for site in sites if 0 < site.train_images == site.unlabelled_images]
+    if without and (count := sum(bool(s.train_images) for s in sites) - len(without)) < majority(
+        roster
+    ):
+        raise FedQuadError(
+            f"only {count} of the {len(roster)} sites have labels, and opening a sum by class "
+            f"takes {majority(roster)}. These have none: {some(without)}"
+        )
     sizes = np.array([site.train_images for site in sites])
     for round_ in range(1, cfg.rounds + 1 if cfg.faults.dropout else min(cfg.rounds, 1) + 1):
         if 0 < (count := len(attending(cfg, sizes, round_)[0])) < majority(roster):

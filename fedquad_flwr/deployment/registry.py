@@ -55,6 +55,7 @@ class Member:
     reserved_images: int = 0  # for validation or held out, that it can calibrate on
     key: str | None = None  # the public one, for masks
     single_updates: bool = False  # whether it lets an aggregator see its update
+    unlabelled_images: int = 0  # among its training images
 
 
 class Registry:

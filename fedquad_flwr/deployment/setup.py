@@ -30,6 +30,8 @@ def set_up_deployment(
         raise FedQuadError("faults.poisoned makes clients send bad updates, so only a simulation")
     if cfg.partition.feature_skew or cfg.partition.label_noise:
         raise FedQuadError("partition.feature_skew and .label_noise are only for a simulation")
+    if cfg.data.labelled < 1:
+        raise FedQuadError("data.labelled hides labels, so only a simulation: sites have their own")
     if cfg.data.unseen_classes:
         raise FedQuadError("data.unseen_classes needs pooled test images, so only a simulation")
     check_for_sites(cfg.method)

@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 PERSONAL_MODEL = "personal.safetensors"
 # A test site would add zeros to any other sum, and so lay bare what the other sites have added.
 AT_A_TEST_SITE = ("hello", "score", "store", "deal", "confirm", "reveal")
+BY_CLASS = ("read_out", "centres")
 
 
 class Site:
@@ -76,6 +77,8 @@ class Site:
         is_for_training = task.kind not in AT_A_TEST_SITE or "validation" in task.details
         if is_for_training and self.host.is_tested(task):
             raise Refusal("it is in data.test_sites, so it is only tested on")
+        if task.kind in BY_CLASS and not len(self.host.images_of(task, self.host.dataset(task), 0)):
+            raise Refusal("it has no labels, so its zeros would hide no other site's sums by class")
         threads = self.settings.threads or task.cfg.runtime.threads
         runtime = replace(task.cfg.runtime, threads=threads, memory=self.settings.memory)
         data = replace(task.cfg.data, name="custom")  # a site's images are never published ones
@@ -93,6 +96,7 @@ class Site:
         _, size, _, channels = dataset.train.pixels.shape
         holder, held_out = threshold.holder(dataset), host.held_out(task, dataset)
         spare = holder.spare(TENTH, task.cfg.seed) if share_is_open(task.cfg) else ()
+        unlabelled = len(host.unlabelled_of(task, dataset, 0))
         said = {
             "name": host.name,
             "machine": digest(socket.gethostname()),
@@ -102,7 +106,8 @@ class Site:
             "channels": channels,
             "range": list(dataset.range or ()),
             "target": dataset.target,
-            "train_images": len(host.images_of(task, dataset, 0)),
+            "train_images": len(host.images_of(task, dataset, 0)) + unlabelled,
+            "unlabelled_images": unlabelled,
             "test_images": len(dataset.test),
             "validation_images": size_of(validation_images(task.cfg, dataset, held_out)),
             "reserved_images": size_of(holder.reserved(held_out)),
@@ -124,7 +129,8 @@ class Site:
 
     def _in_batches(self, task: Task, release: Release) -> Reply:
         """Work on batches of the server's `local.batch_size`, if they fit in memory."""
-        images = len(self.host.images_of(task, self.host.dataset(task), 0))
+        given = (task, self.host.dataset(task), 0)
+        images = len(self.host.images_of(*given)) + len(self.host.unlabelled_of(*given))
         with self.worker.replicas(task).borrow() as replica:
             try:
                 clients_that_fit(task.cfg, replica.network, images)

@@ -29,7 +29,7 @@ def ask_for_centres(population: Population, model: Replica) -> tuple[Tensor, dic
     A sample would be quicker, but its sum could be subtracted from another over all the images.
     """
     spec, weights = model.network.spec, nest("weights", model.weights())
-    images = population.images(population.with_images())
+    images = population.labelled_images(population.with_images())
     exchange = Exchange(CENTRES, population, images, weights, spec=spec).run()
     none = torch.full((len(spec.classes), spec.embedding), torch.nan)
     return class_means(exchange.mean).get("centres", none), exchange.bytes

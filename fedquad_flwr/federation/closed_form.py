@@ -55,7 +55,7 @@ def ask_for_features(population: Population, model: Replica, clients: list[int])
             "features": model.network.eval().read_out(blank.to(model.device), readout).shape[1]
         }
     weights = nest("weights", model.weights())
-    images = population.images(clients)
+    images = population.labelled_images(clients)
     return Exchange(READ_OUT, population, images, weights, details, spec=spec).run()
 
 
@@ -70,6 +70,8 @@ def with_read_out(
     cfg, spec = population.cfg, model.network.spec
     if cfg.model.readout == "none" or not clients:
         return model, None, {}
+    if not (clients := list(population.labelled_images(clients))):
+        raise FedQuadError("model.readout: none of the clients that trained has a label")
     log.info("solving the final classifier from the feature sums of %d clients", len(clients))
     exchange = ask_for_features(population, model, clients)
     shares = exchange.mean["class_counts"][:, 0]

@@ -17,6 +17,7 @@ from fedquad_flwr.methods.build import (
     with_modules,
 )
 from fedquad_flwr.methods.term import Term, overrides
+from fedquad_flwr.methods.unlabelled import check_unlabelled
 from fedquad_flwr.models.backbones import (
     feature_count,
     find_weights,
@@ -44,6 +45,7 @@ def model_spec(
     elif len(classes) < 2:
         raise FedQuadError(f"training needs two classes or more, and the data has {some(classes)}")
     terms = build_terms(cfg.method)
+    check_unlabelled(cfg, terms)
     model, head = cfg.model, any(term.needs_head for term in terms)
     usual = ((128.0,) * channels, (64.0,) * channels) if moments is None else normalisation(moments)
     mean, std = pretrained_normalisation(model.backbone, channels) or usual

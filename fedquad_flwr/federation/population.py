@@ -17,6 +17,7 @@ class Population(Recipients):
 
     spec: ModelSpec
     sizes: np.ndarray  # each client's training images
+    unlabelled: np.ndarray  # those of them that have no label
     like_sites = True  # real sites, or a simulation that rehearses their rules
 
     @abstractmethod
@@ -41,6 +42,11 @@ class Population(Recipients):
 
     def images(self, clients: Iterable[int]) -> dict[int, int]:
         return {client: int(self.sizes[client]) for client in clients}
+
+    def labelled_images(self, clients: Iterable[int]) -> dict[int, int]:
+        """For a sum by class. A client without labels is left out: its zeros would hide nobody."""
+        labelled = self.sizes - self.unlabelled
+        return {client: int(labelled[client]) for client in clients if labelled[client]}
 
     def with_images(self) -> list[int]:
         """The clients that have any to train on."""

@@ -112,6 +112,9 @@ def _update_model(
         average = weights["parameters"]
         weights["parameters"] = server_step(cfg.server, before, average, state.optimizer)
         state.weights = weights
+        with seeded(generator(cfg.seed, "follow", state.round + 1)):
+            for term in build_terms(cfg.method):
+                term.follow(state.shared, weights)
     return reported
 
 

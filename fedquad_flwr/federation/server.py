@@ -166,6 +166,8 @@ class Server:
             traffic = dict(Counter(traffic) + Counter(self._whole[self.state.round][1]))
         network.spec = with_calibration(network.spec, evaluation.summary["calibration"])
         centres = centres if network.spec.head else evaluation.train_centres
+        if not self.population.cfg.data.labelled:  # hidden labels have served only to score it
+            centres = None
         final = FinalModel(network, evaluation, traffic, centres)
         if self.population.cfg.eval.personal and "personal_accuracy" not in evaluation.summary:
             self._add_shared_scores(final)

@@ -19,6 +19,8 @@ from fedquad_flwr.methods.prototypes import (
     PrototypeDistance,
     Prototypes,
 )
+from fedquad_flwr.methods.pseudo_labels import PseudoLabels
+from fedquad_flwr.methods.self_supervised import MoCo, SimCLR
 from fedquad_flwr.methods.server_steps import DynamicRegulariser, Extrapolation, NormalisedAveraging
 from fedquad_flwr.methods.sharpness import SharpnessAware
 from fedquad_flwr.methods.spread import Decorrelation, PredictionVariance, Uniformity
@@ -37,6 +39,7 @@ __all__ = [
     "Extrapolation",
     "FedQuad",
     "MetricLearning",
+    "MoCo",
     "ModelContrast",
     "NormalisedAveraging",
     "NotTrueDistillation",
@@ -45,11 +48,13 @@ __all__ = [
     "PrototypeDistance",
     "Prototypes",
     "Proximal",
+    "PseudoLabels",
     "Quadruplet",
     "Relaxation",
     "RestrictedSoftmax",
     "ServerRound",
     "SharpnessAware",
+    "SimCLR",
     "SimplexHead",
     "SphereProxies",
     "Step",

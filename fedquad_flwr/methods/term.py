@@ -118,7 +118,9 @@ class Term:
     weight: float = 1.0
 
     module: ClassVar[Any] = None  # from `begin` on: what `build` made, as this client trains it
+    module_name: ClassVar[str] = ""  # and its key in `network.terms`
     needs_head: ClassVar[bool] = False
+    needs_labels: ClassVar[bool] = True  # if no term does, all images train, and each label is -1
     several_labels: ClassVar[bool] = False  # whether it can take images with any number of labels
     weighted: ClassVar[bool] = True  # if not, a `weight` in its settings is refused
     # Whether `merge` also gets each client's means by class, stacked as `each/NAME`. Real sites
@@ -141,6 +143,16 @@ class Term:
 
         It is trained and averaged with the network, as its layer `terms.NAME`, and left out of the
         model file. This may also set the network's first weights.
+        """
+        return None
+
+    def guess(
+        self, logits_under: Callable[[Tensors], Tensor], labels: Tensor, shared: Tensors
+    ) -> Tensor | None:
+        """Before a visit: a class for each of the client's unlabelled images, or -1 to skip it.
+
+        All terms then take these for labels. `logits_under(weights)` gives a model's logits for
+        those images, and `labels` are those of the client's others. Both are on the CPU.
         """
         return None
 
@@ -178,6 +190,9 @@ class Term:
     def server_step(self, average: Tensor, round_: ServerRound) -> Tensor:
         """On the server: the parameters that its optimiser gets in place of the `average`."""
         return average
+
+    def follow(self, shared: Tensors, weights: Tensors) -> None:
+        """On the server: update `shared` from the new global model, as for a teacher."""
 
     def describe(self, embeddings: Tensor) -> Tensors:
         """On clients, after the last round: a row for each of these images, for `finish`."""

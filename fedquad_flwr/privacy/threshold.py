@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedquad_flwr.data.dataset import Dataset
-from fedquad_flwr.data.labels import without_small_classes
+from fedquad_flwr.data.labels import NO_LABEL, without_small_classes
 from fedquad_flwr.data.splits.calibration_images import Holder
 
 
@@ -26,8 +26,13 @@ class Threshold(NamedTuple):
     def shares(self, labels: Tensor, classes: int) -> Tensor:
         """A column with each image's weight in its client's means: 0 if its class is small."""
         # Cover counts the images that have a label, so it hides none of those that lack it.
-        needed = self._needed(self.least, classes)
-        kept = without_small_classes(labels.cpu().numpy(), needed, rest=self.least)
+        needed, known = self._needed(self.least, classes), labels.cpu().numpy()
+        if known.ndim == 1:  # in whitening, unlabelled images count as a class without cover
+            needed, known = (
+                np.append(needed, self.least),
+                np.where(known == NO_LABEL, classes, known),
+            )
+        kept = without_small_classes(known, needed, rest=self.least)
         return torch.from_numpy(kept).to(labels.device)[:, None] / len(labels)
 
     def trainable(self, labels: np.ndarray, classes: int) -> np.ndarray:

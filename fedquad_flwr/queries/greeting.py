@@ -24,7 +24,7 @@ def _is_name(value: Any) -> bool:
 
 
 def _are_classes(value: Any) -> bool:
-    listed = isinstance(value, list) and 0 < len(value) <= limits.MAX_CLASSES
+    listed = isinstance(value, list) and len(value) <= limits.MAX_CLASSES
     return listed and all(map(_is_name, value))
 
 
@@ -47,7 +47,10 @@ def _contradiction(task: Task, said: dict[str, Any]) -> str | None:
     agrees = {
         "size": asked.size in (None, said["size"]),
         "channels": asked.channels in (None, said["channels"]),
-        "spare_images": said["spare_images"] < max(said["train_images"], 1),
+        "classes": said["classes"] or 0 < said["unlabelled_images"] == said["train_images"],
+        "unlabelled_images": said["unlabelled_images"] <= said["train_images"],
+        "spare_images": said["spare_images"]
+        < max(said["train_images"] - said["unlabelled_images"], 1),
     }
     return next((name for name in agrees if not agrees[name]), None)
 
@@ -69,6 +72,7 @@ GREETING = Query("hello", "greeting", (
     _site("range", accepts=_is_range),
     _site("target", accepts=("one", "several").__contains__),
     _site("train_images", accepts=_whole(0)),  # none, at a site that is only tested on
+    _site("unlabelled_images", accepts=_whole(0)),  # among those
     _site("test_images", accepts=_whole(0)),
     _site("validation_images", accepts=_whole(0)),
     _site("reserved_images", accepts=_whole(0)),

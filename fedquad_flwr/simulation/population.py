@@ -1,6 +1,7 @@
 """Virtual clients, as the server sees them: the parts of a split, dealt out to workers."""
 
 import copy
+import logging
 import math
 from dataclasses import replace
 from typing import Any
@@ -26,17 +27,17 @@ from fedquad_flwr.queries.greeting import GREETING
 from fedquad_flwr.queries.messages import Link, Task
 from fedquad_flwr.queries.recipients import Nodes
 
+log = logging.getLogger(__name__)
+
 
 class VirtualClients(Population):
     def __init__(
         self, cfg: Config, split: Split, link: Link, network: Network, record: dict[str, Any] | None
     ) -> None:
         self.cfg, self.split, self.link, self.spec = copy.deepcopy(cfg), split, link, network.spec
-        self.dataset, self.sizes, self.timeout = (
-            split.dataset,
-            split.sizes,
-            cfg.faults.round_timeout,
-        )
+        self.dataset, self.timeout = split.dataset, cfg.faults.round_timeout
+        self.unlabelled = np.fromiter(map(len, split.unlabelled), np.int64)
+        self.sizes = split.sizes + self.unlabelled
         owners = owners_digest(split.owners)
         self._record: dict[str, Any] = {"data": self.dataset.folder.name, "split": owners}
         # A run that began without the cover rule goes on without it.
@@ -58,6 +59,12 @@ class VirtualClients(Population):
     def greet(self) -> None:
         """Have the workers find the data, and settle the device and the precision."""
         count, runtime = self.link.workers(), self.cfg.runtime
+        if self.split.hidden is not None:
+            use = "train without it" if self.cfg.data.unlabelled else "are left out"
+            log.info(
+                "%s images keep their label. The other %s %s", f"{len(self.split.train):,}",
+                f"{self.split.hidden.sum():,}", use,
+            )  # fmt: skip
         if self._cover:
             announce(self._cover.describe(self.spec.classes), self._cover.cap)
         nodes = Nodes(
@@ -93,11 +100,14 @@ class VirtualClients(Population):
             task.tensors["hidden"] = torch.tensor(self._cover.hidden(absent))
         for client in task.clients:
             task.tensors[f"index/{client}"] = torch.tensor(self.split.clients[client])
+            if self.unlabelled[client]:
+                task.tensors[f"unlabelled/{client}"] = torch.tensor(self.split.unlabelled[client])
         return task
 
     def describe(self) -> dict[str, Any]:
         return {
             "mode": "simulation",
+            "unlabelled_images": int(self.unlabelled.sum()),
             "test_images": len(self.dataset.test),
             "device": self.cfg.runtime.device,
             "precision": self.cfg.runtime.precision,

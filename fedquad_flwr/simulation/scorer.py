@@ -64,7 +64,7 @@ class PooledScorer(Scorer):
             return calibration.total(parts, calibration.no_confidence_sums())
 
         split, settings = self.split, self.cfg.eval
-        scores = self._score(model, split.train, final or settings.full, settings.scores)
+        scores = self._score(model, split.reference, final or settings.full, settings.scores)
         if final:
             reserved = sum(map(size_of, self._calibration_images(None)))
             found = self.calibrate(reserved, len(split.validation) > 0, unseen, measure)
@@ -77,9 +77,10 @@ class PooledScorer(Scorer):
             summary = scores.summary(previous)
         if split.by_site:
             rows = scores.by_site(self.dataset.sites, self.dataset.test.sites)
+            sizes = split.sizes + [len(each) for each in split.unlabelled]
             summary["sites"] = {
                 name: {"train_images": int(size), **row}
-                for size, (name, row) in zip(split.sizes, rows.items(), strict=True)
+                for size, (name, row) in zip(sizes, rows.items(), strict=True)
             }
         analysis = scores.analysis() | {"split": split.counts}
         return Evaluation(summary, analysis, scores.test_centres, scores.train_centres)
@@ -90,7 +91,7 @@ class PooledScorer(Scorer):
 
     def validate(self, model: Replica) -> float | None:
         images = validation_images(self.cfg, self.dataset, self.split.owners == HELD_OUT)
-        return self._score(model, self.split.train, instead=images).merit()
+        return self._score(model, self.split.reference, instead=images).merit()
 
     def score_personal(
         self, model: Replica, weights: Tensors, states: ClientStates, clients: list[int]
@@ -141,7 +142,7 @@ class PooledScorer(Scorer):
         )
         code, asked = fingerprint(), sorted(self.cfg.eval.scores)
         key = hashlib.sha256(repr((spec, self.cfg.seed, device, bf16, code, asked)).encode())
-        key.update(self.split.train.tobytes())
+        key.update(self.split.reference.tobytes())
         path = self.dataset.folder / f"untrained-{key.hexdigest()[:32]}.json"
         if path.exists() and not spec.own_backbone:  # whose code may have changed
             floor = json.loads(path.read_bytes())
@@ -149,7 +150,7 @@ class PooledScorer(Scorer):
             with_head = initial_replica(spec, self.cfg.seed, device.type, bf16)
             # Not the model's cache: under model.init its frozen weights may be others.
             with_head.network.cache = FeatureCache(self.dataset.folder.parent)
-            scores = self._score(with_head, self.split.train, True, asked)
+            scores = self._score(with_head, self.split.reference, True, asked)
             floor = scores.summary() | {"retrieval": self._retrieval(with_head, scores)}
             with suppress(OSError):  # a shared cache may be read-only
                 write_atomically(path, json.dumps(floor))
@@ -181,6 +182,8 @@ class PooledScorer(Scorer):
     def _calibration_images(self, clients: Sequence[int] | None) -> list[Selection]:
         """The releasable training images of these clients, or for None the reserved ones."""
         split, train, least = self.split, self.split.source.train, self.cfg.privacy.min_class_count
+        if not len(split.train):  # a model trained on no label gets no classifier to calibrate
+            return []
         holders = split.holders(least)
         if clients is None:
             held_out = split.owners == HELD_OUT
@@ -188,5 +191,5 @@ class PooledScorer(Scorer):
         if split.by_site:
             return [holders[each].releasable([(train, split.clients[each])]) for each in clients]
         # There may be a million virtual clients, so their images are taken together.
-        rows = np.flatnonzero(np.isin(split.owners, clients))
+        rows = np.flatnonzero(np.isin(split.owners, clients) & split.labelled)
         return [[(train, rows[~split.in_small_class(rows, least)])]]

@@ -41,6 +41,10 @@ class SimulatedWorker:
     def images_of(self, task: Task, dataset: Dataset, client: int) -> np.ndarray:
         return task.tensors[f"index/{client}"].numpy()
 
+    def unlabelled_of(self, task: Task, dataset: Dataset, client: int) -> np.ndarray:
+        rows = task.tensors.get(f"unlabelled/{client}")
+        return np.empty(0, np.int64) if rows is None else rows.numpy()
+
     def load_state(self, task: Task, sent: Tensors) -> Tensors:
         return sent
 

@@ -45,7 +45,7 @@ def test_what_is_unclear_is_refused_with_its_cause(read):
         CLEAN.encode() + "img/3.png,bénin,train".encode("cp1252"): "line 5 .* mixes encodings",
         "img/0.png,a,x\nimg/1.png,b,y\n": "'2', '3' could each be the label",
         "path,label\n": "no rows",
-        CLEAN + "img/3.png,,train": "line 5 has no label",
+        CLEAN + "img/3.png,,test": "line 5 has no label",
         CLEAN + "img/3.png,#N/A,train": "line 5 has no label",
         CLEAN + "img/3.png,7,extra": "'extra', not train",
         CLEAN + "img/3.png,Bénin,train": "'Bénin' the same as 'bénin'",

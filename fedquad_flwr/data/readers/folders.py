@@ -13,9 +13,10 @@ LAYOUTS = "CLASS/, train/CLASS/, SITE/CLASS/ or SITE/train/CLASS/"
 
 
 def list_folders(root: Folder, rules: int) -> Listing:
-    unlabelled: list[str] = []
     if rules > 1:
-        root = _without_unlabelled(root, unlabelled)
+        whole, root = root, _without_unlabelled(root)
+        if whole.folders and not root.folders and not root.images:
+            return Listing(list, [], [])  # a site that has no labels
     by_site = _holds_sites(root, rules)
     if by_site and rules > 1:
         _check_sites(root)
@@ -51,22 +52,17 @@ def list_folders(root: Folder, rules: int) -> Listing:
         listing.notes.append(f"Read as sites: {some([site.name for site in root.folders])}")
     if deeper:
         listing.notes.append(f"Read as classes, with all their sub-folders: {some(deeper, 3)}")
-    left_out = {"in no class folder": loose, "unlabelled": unlabelled, "not images": root.strays}
+    left_out = {"in no class folder": loose, "not images": root.strays}
     for what, files in left_out.items():
         if files:
             listing.notes.append(f"Left out {len(files):,} files, {what}: {some(files, 3)}")
     return listing
 
 
-def _without_unlabelled(folder: Folder, left_out: list[str]) -> Folder:
-    """The tree without `unlabelled/` and the like, whose images are added to `left_out`."""
-    kept = []
-    for each in folder.folders:
-        if split_of(each.name) == UNLABELLED:
-            left_out += each.all_images()
-        elif (inner := _without_unlabelled(each, left_out)).images or inner.folders:
-            kept.append(inner)
-    return replace(folder, folders=kept)
+def _without_unlabelled(folder: Folder) -> Folder:
+    """The tree without `unlabelled/` and the like."""
+    others = (_without_unlabelled(f) for f in folder.folders if split_of(f.name) != UNLABELLED)
+    return replace(folder, folders=[each for each in others if each.images or each.folders])
 
 
 def _meanings(parent: Folder, rules: int) -> list[str | None]:

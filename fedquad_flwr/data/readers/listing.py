@@ -22,6 +22,12 @@ class Packed(NamedTuple):
 Picture = str | Packed | np.ndarray
 
 
+class UnlabelledFile(NamedTuple):
+    path: str
+    site: str = ""
+    group: str = ""
+
+
 @dataclass
 class Listing:
     """A row for each image, in the order in which they are stored."""
@@ -36,6 +42,7 @@ class Listing:
     untested: set[str] = field(default_factory=set)  # sites that ask for no test images
     notes: list[str] = field(default_factory=list)  # for the user: how the source was understood
     several: LabelLists | None = None  # how to read `labels`, unless each is one class
+    unlabelled: list[UnlabelledFile] = field(default_factory=list)  # these have no row
 
     def numbered(self, chosen: Iterable[bool] | None = None) -> tuple[tuple[str, ...], np.ndarray]:
         """The classes of the chosen rows, and their labels as `Images.labels` holds them."""

@@ -21,6 +21,7 @@ from fedquad_flwr.data.readers.manifests.in_folder import list_folder
 from fedquad_flwr.data.readers.manifests.manifest import list_manifest
 from fedquad_flwr.data.readers.npz import list_npz
 from fedquad_flwr.data.readers.several_labels import several_labels
+from fedquad_flwr.data.readers.unlabelled import as_asked
 from fedquad_flwr.data.readers.walk import SUFFIXES
 from fedquad_flwr.errors import FedQuadError
 
@@ -71,7 +72,7 @@ def _files_source(path: Path, channels: int | None, settings: ManifestSettings) 
         listing = list_folder(str(path), settings)
         if not listing.several and settings.labels in ("several", "words"):  # class folders
             listing.several = several_labels(listing.labels, settings.labels)
-        return _listed(listing)
+        return _listed(as_asked(listing, settings.unlabelled, str(path)))
     if path.suffix.lower() == ".npz":
         if settings.need_manifest():
             raise NeedsManifest(f"data.columns and data.images are for manifests, not {path}")
@@ -79,7 +80,7 @@ def _files_source(path: Path, channels: int | None, settings: ManifestSettings) 
         return Source(files_stamp([str(path)]), read)
     if path.name.lower().endswith(SUFFIXES) or not path.is_file():
         raise FedQuadError(f"{path} is not {KINDS}")
-    return _listed(list_manifest(path, settings))
+    return _listed(as_asked(list_manifest(path, settings), settings.unlabelled, str(path)))
 
 
 def _official_source(cfg: DataConfig) -> Source:
@@ -102,7 +103,9 @@ def _listed(listing: Listing) -> Source:
     """A source whose pictures are files."""
     columns = (listing.labels, listing.splits, listing.sites or [], listing.groups or [])
     text = repr((columns, sorted(listing.untested), listing.notes))
-    return Source(files_stamp(map(str, listing.pictures()), text), lambda: listing)
+    text += "".join(map(repr, listing.unlabelled))
+    paths = [*map(str, listing.pictures()), *(each.path for each in listing.unlabelled)]
+    return Source(files_stamp(paths, text), lambda: listing)
 
 
 def files_stamp(paths: Iterable[str], text: str = "") -> str:

@@ -35,9 +35,9 @@ class History:
         """Once a run has trained on these rows of `dataset.train`. No image's role ever falls."""
         train, test = _rows(dataset.train.pixels, Role.HELD_OUT), dataset.test.pixels
         train["role"][trained] = Role.TRAINED
-        rows = np.concatenate(
-            [train, _rows(test, Role.TESTED), *([earlier.rows] if earlier else [])]
-        )
+        more = [_rows(dataset.unlabelled.pixels, Role.TRAINED)] if dataset.unlabelled else []
+        more += [earlier.rows] if earlier else []
+        rows = np.concatenate([train, _rows(test, Role.TESTED), *more])
         rows = rows[np.lexsort((~rows["role"], rows["digest"]))]
         return cls(rows[np.unique(rows["digest"], return_index=True)[1]])
 

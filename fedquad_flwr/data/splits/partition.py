@@ -22,6 +22,7 @@ from fedquad_flwr.data.splits.calibration_images import (
 )
 from fedquad_flwr.data.splits.distortion import Distortion, distorted
 from fedquad_flwr.data.splits.holdout import hold_out
+from fedquad_flwr.data.splits.labelled import hidden_labels, unlabelled_owners
 from fedquad_flwr.data.splits.partition_file import HELD_OUT, load_split
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.seeds import generator
@@ -32,7 +33,10 @@ MAX_CELLS = 200_000_000  # clients x classes, the size of `Split.counts`
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Every training image is held out or belongs to one client. A client may be empty."""
+    """Every training image is held out or belongs to one client. A client may be empty.
+
+    All but `owners` and `unlabelled` are of the images that keep their label.
+    """
 
     owners: np.ndarray  # (N,) int64: each training image's client, or HELD_OUT
     client_count: int
@@ -40,6 +44,8 @@ class Split:
     by_site: bool = False  # the clients are dataset.sites, in that order
     calibration_share: float | None = None  # `eval.calibration_share`, once it is settled
     distortion: Distortion = field(default_factory=Distortion)
+    hidden: np.ndarray | None = None  # the mask of the images whose label `data.labelled` hides
+    unlabelled_owners: np.ndarray | None = None  # under `data.unlabelled`; see that function
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -49,7 +55,23 @@ class Split:
     @cached_property
     def clients(self) -> list[np.ndarray]:
         """Each client's sorted indices into dataset.train."""
-        return rows_by_value(self.owners, self.client_count)
+        return rows_by_value(np.where(self.labelled, self.owners, HELD_OUT), self.client_count)
+
+    @cached_property
+    def labelled(self) -> np.ndarray:
+        return np.ones(len(self.owners), bool) if self.hidden is None else ~self.hidden
+
+    @cached_property
+    def unlabelled(self) -> list[np.ndarray]:
+        """Each client's rows without a label, as `Host.unlabelled_of` numbers them."""
+        if self.unlabelled_owners is None:
+            return [np.empty(0, np.int64)] * self.client_count
+        return rows_by_value(self.unlabelled_owners, self.client_count)
+
+    @cached_property
+    def reference(self) -> np.ndarray:
+        """The images that kNN and the probe go by. If none keeps its label, all of them do."""
+        return self.train if len(self.train) else np.flatnonzero(self.owners != HELD_OUT)
 
     @cached_property
     def validation(self) -> np.ndarray:
@@ -59,7 +81,7 @@ class Split:
     @cached_property
     def train(self) -> np.ndarray:
         """The indices of all the clients' images."""
-        return np.flatnonzero(self.owners != HELD_OUT)
+        return np.flatnonzero((self.owners != HELD_OUT) & self.labelled)
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -91,8 +113,9 @@ class Split:
         """Each site, under the threshold that it would have if it were real; or else one pool."""
         dataset = self.source
         if not self.by_site:
-            return [Holder.of_all(dataset, least)]
-        sites = (dataset.train.sites, dataset.val.sites if dataset.val else np.empty(0))
+            return [Holder.of_all(dataset, least)._replace(rows=np.flatnonzero(self.labelled))]
+        own = np.where(self.labelled, np.asarray(dataset.train.sites), -1)
+        sites = (own, dataset.val.sites if dataset.val else np.empty(0))
         train, val = (rows_by_value(np.asarray(each), self.client_count) for each in sites)
         least = max(least, SITE_MIN_CLASS_COUNT)
         return [Holder(dataset, *rows, least) for rows in zip(train, val, strict=True)]
@@ -101,7 +124,16 @@ class Split:
 def split_clients(cfg: Config, dataset: Dataset) -> Split:
     """The clients' images, and those that are held out for validation or calibration."""
     cfg.partition.check("partition.")
-    split, share = _shared_out(cfg, dataset), cfg.eval.calibration_share
+    split = _shared_out(cfg, dataset)
+    split = _with_calibration(cfg, replace(split, hidden=hidden_labels(cfg, split.owners)))
+    if not cfg.data.unlabelled:
+        return split
+    given = (split.owners, split.hidden, split.client_count, split.by_site)
+    return replace(split, unlabelled_owners=unlabelled_owners(cfg, dataset, *given))
+
+
+def _with_calibration(cfg: Config, split: Split) -> Split:
+    share = cfg.eval.calibration_share
     # A saved split keeps its owners: `fedquad partition` has made this choice already.
     is_open = share_is_open(cfg) and cfg.partition.name != "saved"
     if not is_open and (not share or not cfg.eval.calibrate or len(split.validation)):

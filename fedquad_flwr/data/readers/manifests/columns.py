@@ -55,11 +55,13 @@ class ManifestSettings:
     rules: int = 2
     strict: bool = True  # a named column that a table lacks is a mistake
     labels: str = "auto"  # data.labels
+    unlabelled: bool = False  # data.unlabelled
 
     @classmethod
     def of(cls, cfg: DataConfig) -> "ManifestSettings":
         images = cfg.images and str(Path(cfg.images).expanduser().resolve())
-        return cls(cfg.columns, images, cfg.rules, labels=cfg.labels if cfg.rules > 1 else "one")
+        labels = cfg.labels if cfg.rules > 1 else "one"
+        return cls(cfg.columns, images, cfg.rules, labels=labels, unlabelled=cfg.unlabelled)
 
     def need_manifest(self) -> bool:
         """Whether a setting is given that only a manifest can use."""
@@ -169,7 +171,7 @@ class Columns:
                 found = [i for i in self.free if not self._speaks_of_splits(i)] or self.free
         if (cells := self.take("label", found)) is None:
             raise NoManifest(self._which("label"), lists_images=True)
-        if not any(cells):
+        if not any(cells) and not self.settings.unlabelled:
             raise NoManifest(f"line {self.table.lines[0]} has no label, nor has any other", True)
         return cells
 

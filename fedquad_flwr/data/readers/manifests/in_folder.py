@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedquad_flwr.data.dataset import some
-from fedquad_flwr.data.readers.folders import list_folders
+from fedquad_flwr.data.readers.folders import LAYOUTS, list_folders
 from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.readers.manifests.columns import ManifestSettings, NeedsManifest
 from fedquad_flwr.data.readers.manifests.locate import Finder
@@ -15,6 +15,7 @@ from fedquad_flwr.data.readers.manifests.manifest import join, read_parts
 from fedquad_flwr.data.readers.manifests.rows import Part
 from fedquad_flwr.data.readers.manifests.sheets import NoManifest, is_table
 from fedquad_flwr.data.readers.split_names import split_in, words
+from fedquad_flwr.data.readers.unlabelled import in_folders
 from fedquad_flwr.data.readers.walk import Folder, read_tree, scan
 from fedquad_flwr.errors import FedQuadError
 
@@ -33,6 +34,14 @@ class Candidate(NamedTuple):
 
 def list_folder(path: str, settings: ManifestSettings) -> Listing:
     root = read_tree(path)
+    listing = _list_labelled(root, path, settings)
+    listing = in_folders(root, listing) if settings.rules > 1 else listing
+    if not listing.labels and not listing.unlabelled:
+        raise FedQuadError(f"{path} has no images in class folders: use {LAYOUTS}")
+    return listing
+
+
+def _list_labelled(root: Folder, path: str, settings: ManifestSettings) -> Listing:
     tables = _tables(root, None, settings) if settings.rules > 1 else []
     if settings.need_manifest():
         if by_tables := _list_tables(tables, settings):
@@ -96,9 +105,10 @@ def _list_tables(tables: list[Candidate], settings: ManifestSettings) -> Listing
 
 def _better(by_folders: Listing, by_tables: Listing, tables: list[Path]) -> Listing:
     """Where both label the images, the table is used if it knows more. They must not disagree."""
+    blank = {each.path for each in by_tables.unlabelled}
     in_folder = dict(zip(map(str, by_folders.pictures()), by_folders.labels, strict=True))
     paths = list(map(str, by_tables.pictures()))
-    if 2 * (unlisted := len(in_folder.keys() - set(paths))) >= len(in_folder):
+    if 2 * (unlisted := len(in_folder.keys() - set(paths) - blank)) >= len(in_folder):
         return by_folders
     pairs = {(in_folder.get(p), label) for p, label in zip(paths, by_tables.labels, strict=True)}
     if len(pairs) == len(set(by_folders.labels)) == len(set(by_tables.labels)):

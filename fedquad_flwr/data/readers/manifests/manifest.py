@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.data.readers.labels import check_labels, check_not_splits, check_spelling
-from fedquad_flwr.data.readers.listing import Listing
+from fedquad_flwr.data.readers.listing import Listing, UnlabelledFile
 from fedquad_flwr.data.readers.manifests.beside import group_by_folders, split_by_lists
 from fedquad_flwr.data.readers.manifests.columns import Columns, ManifestSettings
 from fedquad_flwr.data.readers.manifests.header import read_table
@@ -83,10 +83,12 @@ def join(parts: list[Part]) -> Listing:
         parts = [part for part in parts if part.name not in others]
     cells: dict[str, list[str]] = {}
     seen: dict[str, tuple[str, int]] = {}
+    unlabelled: list[UnlabelledFile] = []
     settings, several = parts[0].columns.settings, _several_labels(parts)
     for part in parts:
         with _blamed(part.name):
-            rows = read_rows(part, len(parts) == 1, several)
+            rows, others = read_rows(part, len(parts) == 1, several)
+            unlabelled += others
             _check_once(rows, part.name, seen)
             found = rows.cells
             if cells and (odd := cells.keys() ^ found.keys()):
@@ -110,6 +112,7 @@ def join(parts: list[Part]) -> Listing:
     paths, sites, groups = cells["path"], cells.get("site"), cells.get("group")
     labels, splits = cells["label"], cells["split"]
     listing = Listing(lambda: paths, labels, splits, sites, groups, notes=notes, several=several)
+    listing.unlabelled = [each for each in dict.fromkeys(unlabelled) if each.path not in seen]
     if several and not groups and settings.named.group is None:
         group_by_folders(listing)
     if several and set(splits) == {"train"} and settings.named.split is None:

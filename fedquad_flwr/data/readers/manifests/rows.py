@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from fedquad_flwr.data.dataset import canonical, some
 from fedquad_flwr.data.readers.labels import is_missing
+from fedquad_flwr.data.readers.listing import UnlabelledFile
 from fedquad_flwr.data.readers.manifests.columns import Columns
 from fedquad_flwr.data.readers.manifests.groups import find_groups
 from fedquad_flwr.data.readers.manifests.locate import Finder
 from fedquad_flwr.data.readers.several_labels import LabelLists
 from fedquad_flwr.data.readers.split_names import UNLABELLED, split_of
+from fedquad_flwr.data.readers.unlabelled import names_held_out
 from fedquad_flwr.errors import FedQuadError
 
 CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f]")
@@ -48,8 +50,13 @@ def read_paths(part: Part) -> list[str]:
     return part.finder.locate(cells, lambda _: [part.split or ""])[0]
 
 
-def read_rows(part: Part, alone: bool, several: LabelLists | None) -> Rows:
-    """A table that isn't `alone` holds the split that it is named for."""
+def read_rows(
+    part: Part, alone: bool, several: LabelLists | None
+) -> tuple[Rows, list[UnlabelledFile]]:
+    """The labelled rows, and the other images.
+
+    A table that isn't `alone` holds the split that it is named for.
+    """
     columns, rules = part.columns, part.columns.settings.rules
     sites, given = columns.take("site", columns.usual("site")), columns.splits()
     splits = given or ["train" if alone else str(part.split)] * len(part.paths)
@@ -62,13 +69,17 @@ def read_rows(part: Part, alone: bool, several: LabelLists | None) -> Rows:
     found = {"path": part.paths, "label": part.labels, "split": splits}
     found |= {role: cells for role, cells in (("site", sites), ("group", groups)) if cells}
     rows = Rows(found, columns.table.lines)
-    found, lines = _labelled(rows, part) if rules > 1 else rows
+    blank = _without_label(rows, part, several) if rules > 1 else [False] * len(rows.lines)
+    unlabelled = _unlabelled_files(_chosen(rows, blank), part)
+    found, lines = _chosen(rows, [not each for each in blank])
+    if not lines:
+        return Rows(found, lines), unlabelled
     if several and not columns.label_columns:
         _check_text("label", found["label"], lines)
     cells = {"label": _marked(found.pop("label"), lines, several)} if several else {}
     cells |= {role: _cleaned(role, values, lines, rules) for role, values in found.items()}
     if rules == 1:
-        return Rows(cells | {"path": list(map(part.finder.direct, cells["path"]))}, lines)
+        return Rows(cells | {"path": list(map(part.finder.direct, cells["path"]))}, lines), []
 
     def hints(row: int) -> list[str]:
         split = cells["split"][row] if given else part.split or ""
@@ -79,20 +90,41 @@ def read_rows(part: Part, alone: bool, several: LabelLists | None) -> Rows:
     rows = Rows(cells | {"path": paths}, lines)
     if alone and not given and columns.named["split"] is None:
         rows.cells["split"] = _splits_by_folder(rows, part)
-    return rows
+    return rows, unlabelled
 
 
-def _labelled(rows: Rows, part: Part) -> Rows:
-    """Without the images that a split, or a one-hot column, sets apart as unlabelled."""
+def _without_label(rows: Rows, part: Part, several: LabelLists | None) -> list[bool]:
+    """The rows that a split or a one-hot column calls unlabelled, and blanks among those to train.
+
+    A blank in a test or val row is a mistake. With several labels, it means none of them.
+    """
     apart = {name for name in part.columns.table.header if split_of(name) == UNLABELLED}
-    pairs = zip(rows.cells["split"], part.labels, strict=True)
-    if all(kept := [split != UNLABELLED and label not in apart for split, label in pairs]):
-        return rows
-    if not any(kept):
-        raise FedQuadError("all its images are unlabelled")
-    part.columns.notes.append(f"Left out {kept.count(False):,} unlabelled images of {part.name}")
-    cells = {role: list(compress(values, kept)) for role, values in rows.cells.items()}
-    return Rows(cells, list(compress(rows.lines, kept)))
+
+    def is_unlabelled(path: str, label: str, split: str) -> bool:
+        if label or several or split != "train":
+            return split == UNLABELLED or label in apart
+        return not names_held_out(re.split(r"[/\\]", path)[:-1])
+
+    return list(map(is_unlabelled, *(rows.cells[role] for role in ("path", "label", "split"))))
+
+
+def _chosen(rows: Rows, mask: list[bool]) -> Rows:
+    cells = {role: list(compress(values, mask)) for role, values in rows.cells.items()}
+    return Rows(cells, list(compress(rows.lines, mask)))
+
+
+def _unlabelled_files(rows: Rows, part: Part) -> list[UnlabelledFile]:
+    """Their cells are checked, and their files found, only if they will be used."""
+    if not rows.lines or not part.columns.settings.unlabelled:
+        return list(map(UnlabelledFile, rows.cells["path"]))
+    paths, sites, groups = (
+        _cleaned(role, rows.cells[role], rows.lines)
+        if role in rows.cells
+        else [""] * len(rows.lines)
+        for role in ("path", "site", "group")
+    )
+    paths = part.finder.locate(paths, lambda row: [UNLABELLED, sites[row]])[0]
+    return list(map(UnlabelledFile, paths, sites, groups))
 
 
 def _splits_by_folder(rows: Rows, part: Part) -> list[str]:
