@@ -9,6 +9,9 @@ stages:
   body:
     fixed: [head]
     epochs: ${method.body_epochs}
+  last_head:    # so that it fits the final body
+    model: final
+    only: [head]
 terms:
   cross_entropy:
     type: CrossEntropy

@@ -302,6 +302,13 @@ def test_fedrep_trains_the_head_and_then_the_body():
     train(visit)
     same_model(visit.replica.network, network)
 
+    plain_training(
+        visit, network, network.head.parameters(), 3, lambda *x: supervised(visit, *x)[1]
+    )
+    list(loop.train(visit, final=True))
+    visit.replica.load(personal_weights(visit.received, visit.state))
+    same_model(visit.replica.network, network)
+
 
 @float64()
 def test_fedbabu_leaves_the_head_until_the_end():
