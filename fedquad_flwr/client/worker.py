@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +15,8 @@ from fedquad_flwr.client.executors import Executor, Replicas, threads
 from fedquad_flwr.client.final_steps import describe, personal
 from fedquad_flwr.client.host import Host
 from fedquad_flwr.client.partial_sum import PartialSum
+from fedquad_flwr.client.private.serve import clipped_sum
+from fedquad_flwr.client.private.units import Units
 from fedquad_flwr.client.progress import Progress
 from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.client.streams import Streams
@@ -23,6 +26,7 @@ from fedquad_flwr.models.backbones import require_weights
 from fedquad_flwr.models.inherited import bytes_in
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.messages import Reply, Task
+from fedquad_flwr.queries.private import PRIVATE
 from fedquad_flwr.queries.respond import Release
 from fedquad_flwr.tensors import moved, under
 
@@ -61,6 +65,9 @@ class Worker:
 
     def serve(self, task: Task, release: Release) -> Reply:
         """For a task whose kind is in `WORK`: the sum of its clients' released answers."""
+        if task.kind == PRIVATE.kind:
+            order = self._order(task, release.threshold)
+            return clipped_sum(Units(order, self.replicas(task), self._threads(task)))
         if task.cfg.runtime.device == "cuda":  # one task at a time, and always on one thread
             return threads(1, 1).submit(self._attend_all, task, release).result()
         return self._attend_all(task, release)
@@ -100,13 +107,18 @@ class Worker:
             self._streams(self.replicas(task)).serve(attend, sizes, task.cfg)
             reply, seconds = total.reply(), [time.perf_counter() - started]  # they ran all at once
         else:
-            each = runtime.threads or 1
-            # The server allows fewer executors than cores where more wouldn't fit in memory.
-            executors = min(max(1, self.cores // each), task.details.get("executors", self.cores))
-            self.replicas(task).on_threads(attend, task.clients, threads(executors, each))
+            self.replicas(task).on_threads(attend, task.clients, self._threads(task))
             reply = total.reply()
         reply.details["seconds"] = sum(seconds)
         return reply
+
+    def _threads(self, task: Task) -> ThreadPoolExecutor:
+        if task.cfg.runtime.device == "cuda":
+            return threads(1, 1)
+        each = task.cfg.runtime.threads or 1
+        # The server allows fewer executors than cores where more wouldn't fit in memory.
+        executors = min(max(1, self.cores // each), task.details.get("executors", self.cores))
+        return threads(executors, each)
 
     def _order(self, task: Task, threshold: Threshold) -> Order:
         device, dataset = task.cfg.runtime.device, self.host.dataset(task)

@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fedquad_flwr.config.help import explain_settings
 from fedquad_flwr.config.keys import PATHS, dotted, flat, with_values
+from fedquad_flwr.config.private import BEST_METHOD, private_settings
 from fedquad_flwr.config.schema import METHOD_KEYS, Config, Job
 from fedquad_flwr.config.sweepers import (
     Multirun,
@@ -57,14 +58,14 @@ OmegaConf.register_new_resolver("settings_help", _settings_help, replace=True)
 
 def compose(overrides: list[str], relative: bool = False) -> Config:
     """Paths become absolute, from the working directory, unless `relative` is set."""
-    overrides = list(map(_quoted, overrides))
+    overrides = _with_method(list(map(_quoted, overrides)))
     with _one_line_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         composed = hydra.compose("config", overrides, return_hydra_config=True)
         with open_dict(composed):
             if composed.pop("hydra").sweeper.get("params"):
                 raise FedQuadError("this experiment is a sweep, which only `fedquad train` runs")
         _refuse_hydras_own(overrides)
-        [cfg] = _checked([composed], typed_settings(overrides))
+        [cfg] = _checked([composed], [overrides], typed_settings(overrides))
     return cfg if relative else anchor_paths(cfg, Path.cwd())
 
 
@@ -108,7 +109,7 @@ class Search:
 
 def command_line(argv: list[str]) -> list[Job] | Search:
     """Run Hydra's own command line, and collect the jobs that it would launch."""
-    argv, single = list(map(_quoted, argv)), list[tuple[DictConfig, Any]]()
+    argv, single = _with_method(list(map(_quoted, argv))), list[tuple[DictConfig, Any]]()
 
     @hydra.main(str(CONF), "config", version_base="1.3")
     def collect(composed: DictConfig) -> None:
@@ -145,6 +146,16 @@ def anchor_paths(cfg: Config, folder: Path | None) -> Config:
     return with_values(cfg, {k: str(Path(folder or "", x).resolve()) for k, x in paths.items()})
 
 
+def _with_method(overrides: list[str]) -> list[str]:
+    """An epsilon that comes without a method gets the one that does best under it."""
+    asked = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
+    is_chosen = any(re.match(r"(method|experiment|variant|resume)\b", key) for key in asked)
+    if is_chosen or asked.get("privacy.epsilon", "null") == "null":
+        return overrides
+    place = next(at for at, each in enumerate(overrides) if "privacy.epsilon=" in each)
+    return [*overrides[:place], BEST_METHOD, *overrides[place:]]
+
+
 def _quoted(override: str) -> str:
     """A path or heading is taken as typed, unless it has Hydra's quotes, lists or interpolation."""
     key, _, value = override.partition("=")
@@ -167,7 +178,7 @@ def _single_job(composed: DictConfig, state: Any) -> Job:
     if state.sweeper.get("params") or not is_grid(state.sweeper):
         raise FedQuadError("the sweeper would have no effect: add -m")
     overrides = list(state.overrides.task)
-    [cfg] = _checked([composed], typed_settings(overrides))
+    [cfg] = _checked([composed], [overrides], typed_settings(overrides))
     return Job(anchor_paths(cfg, Path.cwd()), overrides)
 
 
@@ -177,19 +188,22 @@ def _swept_jobs(multirun: Multirun, batch: list[list[str]], typed: list[str]) ->
         log.info("checking the settings of %d runs", len(batch))
     keys = {each.partition("=")[0] for each in typed}
     settings = typed_settings(x for job in batch for x in job if x.partition("=")[0] in keys)
-    configs = _checked(map(multirun.compose, batch), settings)
+    configs = _checked(map(multirun.compose, batch), batch, settings)
     return [
         Job(anchor_paths(cfg, Path.cwd()), overrides, swept=True)
         for cfg, overrides in zip(configs, batch, strict=True)
     ]
 
 
-def _checked(runs: Iterable[DictConfig], typed: set[str]) -> list[Config]:
+def _checked(runs: Iterable[DictConfig], batch: list[list[str]], typed: set[str]) -> list[Config]:
+    """`batch` has each run's overrides."""
     configs, idle = [], []
-    for composed in runs:
+    for composed, overrides in zip(runs, batch, strict=True):
         cfg = cast(Config, OmegaConf.to_object(composed))
         if stray := sorted(_stray_keys(composed, cfg)):
             raise FedQuadError(f"there is no setting {stray[0]}")
+        if cfg.privacy.epsilon is not None:
+            cfg = with_values(cfg, private_settings(cfg, typed_settings(overrides)))
         cfg.check()
         if cfg.server.name == "average":  # a sweep's server.momentum is for its other servers
             cfg.server.momentum = 0.0

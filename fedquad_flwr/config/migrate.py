@@ -10,6 +10,7 @@ from fedquad_flwr.config.unused import TERMS_WITH_PARTNERS
 _SET_BY_MIGRATION = {"data.rules", "eval.calibrate", "method.first_visit"}
 # The other keys that format 1 lacks. Their defaults mean what it did.
 _ADDED = {
+    *("data.private", "privacy.epsilon", "privacy.delta", "privacy.unit", "privacy.clip"),
     *("data.test_sites", "model.own_heads"),
     *("data.columns", "data.images", "data.labels", "data.range", "data.unseen_classes"),
     *("data.windows", "data.labelled", "data.unlabelled"),

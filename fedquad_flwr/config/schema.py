@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, TypeVar
 
+from fedquad_flwr.config import private
 from fedquad_flwr.config.limits import HUGE, MAX_CHANNELS, MAX_CLIENTS, MAX_SIZE, MIN_SIZE
 from fedquad_flwr.config.rules import (
     BELOW_ONE,
@@ -38,8 +39,10 @@ _UNSAVED = ("dirichlet", "pooled", "iid", "classes", "quantity", "sites")
 _PARTITION = one_of(*_UNSAVED, "saved")
 _ALPHA = number("above 0 (inf is IID)", lambda x: x >= 1e-100)
 _BACKBONE = Rule(
-    "cnn, resnet18, resnet18_gn, timm/NAME or your own as MODULE.CLASS",
-    lambda name: bool(re.fullmatch(r"cnn|resnet18(_gn)?|timm/[\w.-]+|\w+(\.\w+)+", name)),
+    "cnn, cnn_gn, resnet18, resnet18_gn, scattering, timm/NAME or your own as MODULE.CLASS",
+    lambda name: bool(
+        re.fullmatch(r"(cnn|resnet18)(_gn)?|scattering|timm/[\w.-]+|\w+(\.\w+)+", name)
+    ),
 )
 _LAYER_GROUPS = Rule(
     "lists of layers under `local` and `frozen`",
@@ -135,6 +138,9 @@ class DataConfig(Section):
     windows: Annotated[
         bool | None, "show a DICOM by its own window; null: unless data.range is set"
     ] = None
+    private: Annotated[
+        bool, "read and hold out each image regardless of the others; set by privacy.epsilon"
+    ] = False
     rules: Annotated[int, between(1, 2), "how files are read; a run of FedQuad 0.2 keeps 1"] = 2
 
     @property
@@ -142,6 +148,8 @@ class DataConfig(Section):
         return self.range is None if self.windows is None else self.windows
 
     def conflicts(self) -> Iterator[str]:
+        if self.rules == 1 and self.private:
+            yield "privacy.epsilon can't be set under data.rules=1"
         if self.rules == 1 and self.range:
             yield "data.range can't be set under data.rules=1, which scales by type"
         if self.rules == 1 and self.labels in ("several", "words"):
@@ -204,10 +212,12 @@ class ModelConfig(Section):
     own_heads: Annotated[bool, "a site keeps a head of its own if that validates better"] = False
 
     def conflicts(self) -> Iterator[str]:
-        if self.whiten and (self.backbone != "cnn" or self.frozen):
+        if self.whiten and (self.backbone not in ("cnn", "cnn_gn") or self.frozen):
             yield "model.whiten=true needs model.backbone=cnn and model.frozen=false"
         if self.embedding == 0 and self.readout != "none":
             yield "model.embedding=0 needs model.readout=none"
+        if self.backbone == "scattering" and not self.frozen:
+            yield "model.backbone=scattering has nothing to train: set model.frozen=true"
         if self.unit_length and self.readout in ("plain", "mirrored"):
             yield f"model.readout={self.readout} needs model.unit_length=false"
         for key in ("weights", "tuned_blocks"):
@@ -283,6 +293,16 @@ class FaultsConfig(Section):
 
 @dataclass
 class PrivacyConfig(Section):
+    epsilon: Annotated[
+        float | None, between(0.01, 100), "train with differential privacy; null: without"
+    ] = None
+    delta: Annotated[
+        float | None, between(1e-10, 0.1), "null: 1e-5, or less for 100,000 units and more"
+    ] = None
+    unit: Annotated[str, one_of("image", "group", "client"), "what is protected"] = "image"
+    clip: Annotated[
+        float | None, POSITIVE, "the longest gradient or update of a unit; null: chosen for you"
+    ] = None
     min_class_count: Annotated[
         int, NOT_NEGATIVE, "the smallest class that a client reports on; at least 5 at a real site"
     ] = 0
@@ -337,6 +357,7 @@ class Config(Section):
         return own or bool(self.layers("local"))
 
     def conflicts(self) -> Iterator[str]:
+        yield from private.conflicts(self)
         if self.personalised and not self.layers("local"):
             given = {"eval.patience": self.eval.patience, "eval.local_only": self.eval.local_only}
             for key, value in (given | {"model.own_heads": self.model.own_heads}).items():

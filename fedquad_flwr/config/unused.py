@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fedquad_flwr.config import private
 from fedquad_flwr.config.keys import ANNOTATIONS
 from fedquad_flwr.config.rules import OnlyFor, notes
 from fedquad_flwr.config.schema import Config, PartitionConfig
@@ -39,6 +40,7 @@ def refuse_partition_of_sites(partition: PartitionConfig) -> None:
 
 
 def _unused(cfg: Config) -> Iterator[tuple[str, str]]:
+    yield from private.unused(cfg)
     for key, readers in _READERS.items():
         group = key.partition(".")[0]
         if (chosen := getattr(cfg, group).name) not in readers:
@@ -50,7 +52,7 @@ def _unused(cfg: Config) -> Iterator[tuple[str, str]]:
     if not any(kind in TERMS_WITH_PARTNERS or "." in kind for kind in kinds):
         for key in ("method.sampler", "method.mining"):
             yield key, f"{cfg.method['name']} draws no triplets or quadruplets"
-    if cfg.model.frozen or cfg.model.backbone == "resnet18_gn":
+    if cfg.model.frozen or cfg.model.backbone in ("cnn_gn", "resnet18_gn"):
         yield "model.bn_momentum", "this backbone trains no BatchNorm"
     if cfg.layers("local"):
         for key in ("eval.every", "eval.full"):

@@ -24,8 +24,9 @@ from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.readers.unlabelled import with_unlabelled_rows
 from fedquad_flwr.data.splits.assignment import assign_splits, rows_by_site
 from fedquad_flwr.data.splits.copies import find_copies
+from fedquad_flwr.data.splits.hashed import group_hashes, image_hashes
 from fedquad_flwr.data.splits.history import History
-from fedquad_flwr.data.splits.patients import with_patients
+from fedquad_flwr.data.splits.patients import with_patients, without_stand_ins
 from fedquad_flwr.data.splits.tested_sites import as_test_images, tested_rows, to_choose_a_shape
 from fedquad_flwr.data.splits.unlabelled_ties import add_unlabelled, save_unlabelled
 from fedquad_flwr.data.splits.unseen import set_apart, unseen_rows
@@ -77,16 +78,27 @@ def build(
             ignored = np.pad(ignored, (0, len(wanted) - count))
             if not stored["deep"].any():
                 pixel_range = ()
+            elif cfg.private and not pixel_range:  # a measured one would show the extreme images
+                log.info(
+                    "Each image is scaled by its own values, unless data.range gives one range"
+                )
             elif not pixel_range and (pixel_range := _measured_range(whole, stored, ignored)):
                 log.info("Decoding them again, now that their range of values is known")
                 _decode(whole, wanted, pixels, pixel_range, cfg.own_windows, folder)
             masks, groups, notes = dict.fromkeys(("train", "test"), unseen), None, []  # no rows
             if count:
-                if cfg.columns.group is None:
-                    listing = with_patients(listing, stored["ids"][:count])
+                ids, hashes = stored["ids"][:count] * (cfg.columns.group is None), None
+                if cfg.private:
+                    hashed_groups = group_hashes(listing, without_stand_ins(listing, ids)[0])
+                    hashes = image_hashes(listing) if hashed_groups is None else hashed_groups
+                else:
+                    listing = with_patients(listing, ids)
                 copies = None if published else find_copies(pixels, stored[:count])
                 roles = _roles(history, pixels, count) if history else None
-                masks, groups, notes = assign_splits(listing, cfg.test_fraction, copies, roles)
+                masks, groups, notes = assign_splits(
+                    listing, cfg.test_fraction, copies, roles, hashes
+                )
+                groups = hashed_groups if cfg.private else groups
                 masks = set_apart(masks, unseen)
             if listing.unlabelled:
                 masks, ties, said = add_unlabelled(whole, masks, pixels, stored, cfg)
@@ -97,7 +109,7 @@ def build(
 
     labelled = {split: mask[:count] for split, mask in masks.items() if split != "unlabelled"}
     sites = sorted_names(compress(whole.sites or (), np.any(list(masks.values()), 0)))
-    digest, about = _save_columns(listing, labelled, groups, sites, folder)
+    digest, about = _save_columns(listing, labelled, groups, sites, folder, cfg.private)
     if ties is not None:
         digest.update(save_unlabelled(whole, masks, ties, sites, folder))
         about["unlabelled"] = True
@@ -187,6 +199,7 @@ def _save_columns(
     groups: np.ndarray | None,
     sites: tuple[str, ...],
     folder: Path,
+    hashed: bool,
 ) -> tuple[Any, dict[str, Any]]:
     """Save the labels, sites and groups. Returns their running hash and dataset.json entries."""
     used = np.any(list(masks.values()), 0)
@@ -195,7 +208,9 @@ def _save_columns(
     if listing.sites:
         columns["sites"] = positions(list(compress(listing.sites, used)), sites)
     if groups is not None:
-        columns["groups"] = np.unique(groups[used], return_inverse=True)[1]
+        # A hash stays as it is, whichever other groups there are.
+        numbers = groups[used]
+        columns["groups"] = numbers if hashed else np.unique(numbers, return_inverse=True)[1]
     digest = hashlib.sha256()
     for split, mask in masks.items():
         digest.update(mask[used].tobytes())

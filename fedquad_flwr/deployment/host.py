@@ -17,7 +17,8 @@ from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.readers.manifests.columns import NeedsManifest
 from fedquad_flwr.data.readers.sources import find_source
 from fedquad_flwr.data.readers.unlabelled import NoLabels
-from fedquad_flwr.data.splits.history import History
+from fedquad_flwr.data.splits.hashed import for_validation
+from fedquad_flwr.data.splits.history import History, check_not_trained_on
 from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.data.splits.tested_sites import WHOLE, is_named
 from fedquad_flwr.deployment.acceptance import foreign_columns, out_of_room, room_on_disk
@@ -56,8 +57,13 @@ class SiteHost:
 
     def threshold(self, task: Task) -> Threshold:
         """Only the site's operator can have it train on classes under the threshold."""
-        least = max(cover_cap(task.cfg), self.settings.min_class_count)
+        if task.cfg.privacy.epsilon is not None:  # noise hides a rare class, and a threshold can't
+            return Threshold(0)
+        least = self._least(task)
         return Threshold(least, least if self.settings.cover is None else self.settings.cover)
+
+    def _least(self, task: Task) -> int:
+        return max(cover_cap(task.cfg), self.settings.min_class_count)
 
     def protect(self, task: Task, answer: Callable[[Threshold], Reply]) -> Reply:
         return self.masking.protect(task, self.threshold(task), answer)
@@ -92,6 +98,8 @@ class SiteHost:
         """The mask of the images for validation, or else for calibration, as in a simulation."""
         settings, rng = task.cfg.eval, generator(task.cfg.seed, "validation")
         train = dataset.train
+        if task.cfg.data.private:
+            return for_validation(train, settings.validation, task.cfg.seed)
         mask = hold_out(train.labels, train.groups, settings.validation, rng, train.roles)
         if settings.calibrate and settings.calibration_share and not settings.validation:
             holder = self.threshold(task).holder(dataset)
@@ -148,6 +156,7 @@ class SiteHost:
             windows=task.spec.windows if task.spec else asked.own_windows,
             labels="several" if like_others else asked.labels,
             rules=asked.rules,
+            private=asked.private,
             unlabelled=asked.unlabelled,
             test_sites=WHOLE if self.is_tested(task) else [],
         )  # fmt: skip
@@ -186,6 +195,10 @@ class SiteHost:
             raise Refusal("under data.rules=1, it would send other names than those of its classes")
 
     def _check(self, task: Task, dataset: Dataset) -> None:
+        try:
+            check_not_trained_on(task.cfg, dataset)
+        except FedQuadError as error:  # it names no file
+            raise Refusal(str(error)) from error
         if task.spec and dataset.range and not task.spec.range:
             raise Refusal("its images aren't 8-bit, as those of all sites before round 1 were")
         if task.spec and dataset.target != task.spec.target:
@@ -194,7 +207,7 @@ class SiteHost:
             # Class names are sent, so a server could ask for a column of patients' names.
             images = dataset.test if self.is_tested(task) else dataset.train
             sizes = class_counts(images.labels, len(dataset.classes))
-            if len(sizes) and np.median(sizes) < self.threshold(task).least:
+            if len(sizes) and np.median(sizes) < self._least(task):
                 raise Refusal(
                     "most values in data.columns.label are too rare to be sent as classes: "
                     "its operator can allow that with label-column in --node-config"

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from pydantic import TypeAdapter
 from fedquad_flwr.client.encoding import Decoder
 from fedquad_flwr.client.transforms import build_transforms
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings
+from fedquad_flwr.deployment.noising import Noising
 from fedquad_flwr.deployment.question import basis_of, question_of
 from fedquad_flwr.privacy.cover import Cover, can_lose, cover_cap
 from fedquad_flwr.privacy.keys import KEY_FILE, SiteKey
@@ -24,6 +26,7 @@ from fedquad_flwr.privacy.transcript import Transcript
 from fedquad_flwr.queries.catalogue import COVER, QUERIES, TRAINING
 from fedquad_flwr.queries.masking import summed_part
 from fedquad_flwr.queries.messages import Reply, Task
+from fedquad_flwr.queries.private import PRIVATE
 from fedquad_flwr.queries.respond import Release
 from fedquad_flwr.queries.validation import validate
 from fedquad_flwr.queries.vectors import from_vector, to_vector
@@ -37,7 +40,7 @@ _ROSTER, _RECEIPTS = TypeAdapter(Roster), TypeAdapter(dict[str, Receipt])
 class Masking:
     def __init__(self, settings: SiteSettings) -> None:
         self.settings, self.key = settings, SiteKey.at(settings.home / KEY_FILE)
-        self.ledger = Ledger(settings.home / LEDGER_FILE)
+        self.ledger, self.noising = Ledger(settings.home / LEDGER_FILE), Noising(settings)
 
     def deal(self, task: Task, _release: Release) -> Reply:
         return Reply({"offer": self._participant(task).deal().model_dump_json()})
@@ -81,7 +84,11 @@ class Masking:
                     sum(terms.images.get(s, 0) for s in terms.offers),
                 )
                 threshold = threshold._replace(sites=fewest, pooled=pooled)
-            reply = answer(threshold._replace(secret=self.key.secret("noise")))
+            if task.kind == PRIVATE.kind:  # here too, so the sum opens only if all deliver
+                fewest, exact = len(terms.offers), partial(answer, threshold)
+                reply = self.noising.answer(task, question.query, list(terms.offers), exact)
+            else:
+                reply = answer(threshold._replace(secret=self.key.secret("noise")))
             images = reply.details.get("outcomes", [0])[0]
             if isinstance(images, str):
                 return Reply(error=images)

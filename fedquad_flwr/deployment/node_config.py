@@ -10,7 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedquad_flwr.config.rules import Rule
+from fedquad_flwr.config.rules import POSITIVE, Rule, between, one_of
 from fedquad_flwr.config.schema import ColumnsConfig
 from fedquad_flwr.errors import FedQuadError
 
@@ -41,6 +41,9 @@ class SiteSettings:
     # The images of a class that must stay hidden from any one site before this site trains on it.
     # None stands for the site's threshold, and 0 trains on every class.
     cover: int | None = None
+    max_epsilon: float | None = None  # over all runs. If set, it takes part in private ones alone
+    delta: float = 1e-5  # at which it counts its epsilon
+    privacy_unit: str = "image"  # that `max_epsilon` is for
     fingerprint: str | None = None  # of the sites and keys that its operator has agreed to
     plugins: tuple[str, ...] = ()  # the classes that it accepts besides ours
     backbones: tuple[str, ...] = ()  # the networks that it accepts besides the usual ones
@@ -86,6 +89,9 @@ KEYS = {
     "cover": Key("cover", COUNT_OR_ZERO),
     "fewest-sites": Key("fewest_sites", COUNT),
     "single-updates": Key("single_updates", SWITCH),
+    "max-epsilon": Key("max_epsilon", POSITIVE),
+    "delta": Key("delta", between(1e-10, 0.1)),
+    "privacy-unit": Key("privacy_unit", one_of("image", "group", "client")),
     "fingerprint": Key("fingerprint", TEXT),
     "plugins": Key("plugins", NAMES),
     "backbones": Key("backbones", NAMES),

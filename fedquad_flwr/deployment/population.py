@@ -14,9 +14,9 @@ from fedquad_flwr.deployment.protection import (
     log_protection,
 )
 from fedquad_flwr.deployment.registry import Registry
-from fedquad_flwr.deployment.rehearsal import Rehearsal
 from fedquad_flwr.deployment.secure_sum import SecureSum
 from fedquad_flwr.federation.population import Population
+from fedquad_flwr.federation.rehearsal import Rehearsal
 from fedquad_flwr.federation.sampling import MOST_THREADS, threads_per_client
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.privacy.cover import Cover, announce, cover_cap
@@ -50,6 +50,8 @@ class RemoteClients(Population):
                 site.precision,
             )  # fmt: skip
         log_protection(self.cfg, self.registry)
+        if self.cfg.privacy.epsilon is not None:  # whose noise takes the place of cover
+            return
         if self.registry.cover is None:
             self.registry.cover = self._ask_for_cover()
         announce(self.registry.cover["rare_classes"], cover_cap(self.cfg))

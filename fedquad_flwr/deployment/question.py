@@ -8,6 +8,7 @@ from fedquad_flwr.privacy.masks import vector_digest
 from fedquad_flwr.privacy.participant import Question
 from fedquad_flwr.queries.catalogue import QUERIES
 from fedquad_flwr.queries.messages import Task
+from fedquad_flwr.queries.private import PRIVATE
 from fedquad_flwr.tensors import Tensors, under
 
 _OWN = CIRCUMSTANCES | HARDWARE | LOCATIONS  # settings in which sites may differ
@@ -38,6 +39,9 @@ def basis_of(task: Task, kind: str) -> str:
 
 def _query(task: Task, weights: str) -> str:
     """A round's query is one query whatever is sent with it. Others go by their model."""
+    if task.kind == PRIVATE.kind:
+        named = (task.details.get(key) for key in ("statistic", "number", "noise", "rate"))
+        return digest(task.kind, task.cfg.privacy.unit, *named)
     if QUERIES[task.kind].each_round:
         return digest(task.kind, task.round)
     if task.kind in ("moments", "cover"):

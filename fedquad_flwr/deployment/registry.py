@@ -88,7 +88,7 @@ class Registry:
         self._group.names = [site.name for site in self.sites]
         return self._group
 
-    def assemble(self) -> tuple[tuple[str, ...], int, int, np.ndarray, Range | None, str]:
+    def assemble(self) -> tuple[tuple[str, ...], int, int, np.ndarray | None, Range | None, str]:
         """Wait for the sites. Returns their classes, size, channels, moments, range and target."""
         if self.cfg.clients == 1:
             raise FedQuadError(
@@ -138,7 +138,8 @@ class Registry:
         classes = sorted_names(name for each in found for name in each["classes"])
         check_count(len(classes), MAX_CLASSES, "classes")
         range_ = None if data.rules == 1 else tuple(agreed)
-        return classes, size, channels, self._moments(), range_, target
+        moments = self._moments() if self.cfg.privacy.epsilon is None else None
+        return classes, size, channels, moments, range_, target
 
     def reassemble(self, spec: ModelSpec, record: dict[str, Any]) -> None:
         """To resume, a quorum of the sites will do."""

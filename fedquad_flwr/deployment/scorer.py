@@ -112,7 +112,9 @@ class RemoteScorer(Scorer):
         """What a site needs to classify: the weights, and without a head the class centres."""
         self.population.refresh()
         sent = nest("weights", model.weights())
-        if not model.network.spec.head:
+        if self.known_centres is not None:
+            sent["centres"] = self.known_centres
+        elif not model.network.spec.head:
             sent["centres"], traffic = ask_for_centres(self.population, model)
             self.count(traffic)
             self._check_centres(sent["centres"].isnan().any(1).tolist())

@@ -21,6 +21,7 @@ from fedquad_flwr.data.splits.validation_images import validation_images
 from fedquad_flwr.deployment.acceptance import check_task
 from fedquad_flwr.deployment.host import SiteHost
 from fedquad_flwr.deployment.node_config import Refusal, SiteSettings, digest
+from fedquad_flwr.deployment.noising import check_demand
 from fedquad_flwr.deployment.site_log import SiteLog
 from fedquad_flwr.deployment.site_weights import check_weights
 from fedquad_flwr.errors import FedQuadError
@@ -55,7 +56,7 @@ class Site:
             "hello": self._greet,
             "moments": self._moments,
             "cover": self._cover,
-            **dict.fromkeys(("train", "alone", "whiten", "read_out"), self._in_batches),
+            **dict.fromkeys(("train", "alone", "whiten", "read_out", "private"), self._in_batches),
             "calibrate": self._calibrate,
             "score": self._score,
             "describe": self._describe,
@@ -73,6 +74,7 @@ class Site:
     def _answer(self, task: Task) -> Reply:
         if not self.settings.trusts_server:
             check_task(task, self.settings)
+        check_demand(task, self.settings, self.host.is_tested(task))
         check_weights(task, self.settings.weights)
         is_for_training = task.kind not in AT_A_TEST_SITE or "validation" in task.details
         if is_for_training and self.host.is_tested(task):
@@ -100,7 +102,8 @@ class Site:
         said = {
             "name": host.name,
             "machine": digest(socket.gethostname()),
-            "data": digest(dataset.folder.name, 16),
+            # A digest of the images would confirm a guess of any one of them.
+            "data": "private" if task.cfg.data.private else digest(dataset.folder.name, 16),
             "classes": list(dataset.classes),
             "size": size,
             "channels": channels,
@@ -112,7 +115,7 @@ class Site:
             "validation_images": size_of(validation_images(task.cfg, dataset, held_out)),
             "reserved_images": size_of(holder.reserved(held_out)),
             "spare_images": len(spare),
-            "min_class_count": threshold.least,
+            "min_class_count": max(threshold.least, 1),
             "key": host.masking.key.public,
             "single_updates": self.settings.single_updates,
         }

@@ -34,6 +34,11 @@ TEMPLATE = """\
 # Train on a rare class only if this many of its images stay hidden from any one site.
 # cover = 5
 
+# Take part only in runs with differential privacy, up to this epsilon for all of them together.
+# The unit is "image", or "group" for a patient's images.
+# max-epsilon = 3
+# privacy-unit = "image"
+
 # A sum is over more than half of the sites, and at least two. Ask for more here.
 # fewest-sites = 3
 

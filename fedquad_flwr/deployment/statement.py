@@ -17,15 +17,19 @@ from fedquad_flwr.data.splits.calibration_images import SITE_MIN_CLASS_COUNT
 from fedquad_flwr.deployment.acceptance import RECOMMENDED_BACKBONES
 from fedquad_flwr.deployment.history import History, Sent, Span
 from fedquad_flwr.deployment.node_config import SITE_FILE, SiteSettings
+from fedquad_flwr.deployment.noising import MOST_FOR_A_RUN
 from fedquad_flwr.deployment.plain_words import PROTOCOL, WORDS, field_in_words
 from fedquad_flwr.deployment.site_file import read_site_file
 from fedquad_flwr.deployment.site_log import LOG_FILE
 from fedquad_flwr.deployment.storage import SiteStorage
+from fedquad_flwr.privacy.accounting import Spending, epsilon_of
 from fedquad_flwr.privacy.keys import fingerprint
 from fedquad_flwr.privacy.pins import Roster, majority, pinned
+from fedquad_flwr.privacy.spending import ACCOUNT_FILE, Account
 from fedquad_flwr.queries.catalogue import QUERIES
 from fedquad_flwr.queries.declaration import Combine, Field
 from fedquad_flwr.queries.masking import CONFIRMING, MASKED_FIELDS, PROTOCOL_FIELDS, REVEALING
+from fedquad_flwr.queries.private import PRIVATE, UNCHARGED
 from fedquad_flwr.terminal import printable
 
 WIDTH = 88
@@ -48,8 +52,8 @@ IN_SHORT = (
 NOT_PROTECTED = (
     "The model itself. It is learnt from the images, and the server and every site get it. It can "
     "show whether an image was used, and something of what the images look like.",
-    "Differences between runs. No limit (an epsilon, as in differential privacy) is set on what "
-    "all the sums together reveal. A server can subtract two runs that differ by one site or one "
+    "Differences between runs without differential privacy. No limit (an epsilon) is set on what "
+    "their sums together reveal. A server can subtract two runs that differ by one site or one "
     "image, and so get that site's or that image's part. A round that this site misses can be "
     "subtracted too.",
     "A server that crafts what it sends. It cannot run code here, but it chooses the model and the "
@@ -79,6 +83,7 @@ def statement(folder: Path, server: str | None = None) -> str:
         "WHO TAKES PART": _who(settings, server, roster, history),
         "WHAT THE SITE ALLOWS TODAY": _rules(settings, roster),
         "HOW ITS REPLIES WERE PROTECTED": _protection(history),
+        "DIFFERENTIAL PRIVACY": _epsilon(settings, history),
         "WHAT IS NOT PROTECTED": _not_protected(settings, roster, history),
         "WHAT WAS REFUSED OR FAILED": _refusals(history),
         "WHAT HAS LEFT THIS SITE": _what_left(history),
@@ -212,6 +217,40 @@ def _protection(history: History) -> Iterator[str]:
         yield _item(f"Its own update left WITHOUT masks {_count(single, 'time')}.")
     else:
         yield _item("In this log, its own update has never left without masks.")
+
+
+def _epsilon(settings: SiteSettings, history: History) -> Iterator[str]:
+    spent, delta = Account(settings.home / ACCOUNT_FILE).spending(), settings.delta
+    yield _text(
+        "In a private run, noise limits what the sums and the model reveal of any one unit: an "
+        "image, a group such as a patient, or a whole site (a client). Epsilon is that limit, and "
+        f"smaller is safer. It is given here at delta {delta:g}."
+    )
+    yield _item(
+        f"The site takes part only in private runs, by {settings.privacy_unit}, and up to epsilon "
+        f"{settings.max_epsilon:g} for all of them together."
+        if settings.max_epsilon
+        else f"The site sets no total. It takes part in private runs of up to epsilon "
+        f"{MOST_FOR_A_RUN:g} each, and in runs that are not private."
+    )
+    for unit in sorted({unit for _, unit in spent}):
+        runs = {run: each for (run, its_unit), each in spent.items() if its_unit == unit}
+        whole = epsilon_of(sum(runs.values(), Spending()), delta)
+        yield _item(f"By {unit}, it has spent epsilon {whole:.3g} in {_count(len(runs), 'run')}.")
+        for run, each in list(runs.items())[:MOST_ROWS]:
+            yield _item(f"Run {run!r}: {epsilon_of(each, delta):.3g}", 1)
+    if not spent:
+        yield _item("It has been in no private run.")
+        return
+    if history.sent.keys() - {PRIVATE.kind, *UNCHARGED}:
+        yield _item(
+            "It has also been in runs WITHOUT differential privacy. No epsilon covers those."
+        )
+    yield _item(
+        "Outside the epsilon are the names of its classes, the number and size of its images, the "
+        "time that it takes, and all scores on its test and validation images. A patient who is "
+        "also at another site is protected at each site separately."
+    )
 
 
 def _single_updates(history: History) -> int:

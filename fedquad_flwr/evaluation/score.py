@@ -147,13 +147,15 @@ def score(
     scores: Collection[str] = metrics.PROTOCOLS,
     instead: Selection | None = None,
     positive: int = 1,
+    known_centres: Tensor | None = None,
 ) -> Scores:
     """Score on the data set's test images, or on others `instead`.
 
     `full` adds those of kNN and the probe that are in `scores`, from `dataset.train[train_index]`,
     and the class centres if one of them is or if there is no head. It embeds the test images in
     fp32, so that their labels are the ones that any machine predicts. kNN and the probe pick one
-    class, so they are left out where an image has several labels.
+    class, so they are left out where an image has several labels. A model without a head
+    classifies by its `known_centres`, if it has any.
     """
     classes, exact = len(dataset.classes), copy.copy(network)
     exact.bf16 = network.bf16 and not full
@@ -161,10 +163,13 @@ def score(
     parts = parts or [_embedded(exact, dataset.test, None)]
     queries, labels = map(torch.cat, zip(*parts, strict=True))
     others, centres = {}, None
-    if full and dataset.target == "one" and (network.head is None or set(scores) - {"head"}):
+    lacks_centres = network.head is None and known_centres is None
+    if full and dataset.target == "one" and (lacks_centres or set(scores) - {"head"}):
         train, train_labels = _embedded(network, dataset.train, train_index)
         others = headless_labels(scores, train, train_labels, queries, classes)
         centres = class_centres(train, train_labels, classes)
+    if known_centres is not None:
+        centres = known_centres.to(queries.device)
     if centres is not None and network.head is not None:  # to compare with the head
         others["centres"] = top_class(partial(centre_logits, centres=centres), queries, classes)
     return Scores(network, centres, queries, labels, others, scores, positive)

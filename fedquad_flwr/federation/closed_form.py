@@ -40,11 +40,14 @@ def whiten(population: Population, model: Replica) -> dict[str, int]:
     if not mean["share"]:
         raise FedQuadError(f"model.whiten: {_TOO_FEW}")
     patch, products = (mean[name].double() / mean["share"] for name in ("patch", "products"))
-    covariance = products - patch.outer(patch)
-    filters = model.network.get_parameter("backbone.conv1.weight").detach()
-    found = whitening_filters(covariance, len(filters), generator(population.cfg.seed, "whitening"))
-    filters.copy_(found.view(filters.shape))
+    whiten_first_layer(model, products - patch.outer(patch), population.cfg.seed)
     return exchange.bytes
+
+
+def whiten_first_layer(model: Replica, covariance: Tensor, seed: int) -> None:
+    filters = model.network.get_parameter("backbone.conv1.weight").detach()
+    found = whitening_filters(covariance, len(filters), generator(seed, "whitening"))
+    filters.copy_(found.view(filters.shape))
 
 
 def ask_for_features(population: Population, model: Replica, clients: list[int]) -> Exchange:

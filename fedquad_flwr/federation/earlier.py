@@ -74,6 +74,7 @@ class EarlierModel:
         spec = replace(
             like.network.spec, embedding=self.spec.embedding, readout=self.spec.readout, head=True,
             local_layers=(), frozen_layers=(), term_modules=False,
+            unit_length=self.spec.unit_length,
         )  # fmt: skip
         model = initial_replica(spec, seed, like.device.type, like.network.bf16)
         tensors = self._fitted(model.network, ("backbone.", "embedding."))

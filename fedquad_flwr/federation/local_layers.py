@@ -37,10 +37,16 @@ def with_mean_local_layers(
         group_size=max(1, STATE_BYTES // size_in_bytes(weights | model.untrained_local)),
     )  # fmt: skip
     # Only rounds=0, which asks for the untrained network, has no clients.
-    model.load(weights | (exchange.run().mean if clients else model.untrained_local))
+    local = exchange.run().mean if clients else model.untrained_local
+    return whole_model(population, model, weights | local), exchange.bytes
+
+
+def whole_model(population: Population, model: Replica, weights: Tensors) -> Replica:
+    """A new replica with these shared and local weights, all of which count as shared in it."""
+    model.load(weights)
     spec, network = replace(population.spec, local_layers=()), model.network
     cfg = population.cfg
     whole = initial_replica(spec, cfg.seed, model.device.type, network.bf16, cfg.method)
     whole.network.load_state_dict(network.state_dict())
     whole.network.cache = network.cache
-    return whole, exchange.bytes
+    return whole

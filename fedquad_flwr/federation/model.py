@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedquad_flwr.client.device import choose_precision
+from fedquad_flwr.config.private import FIXED, form_of
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import normalisation, some
 from fedquad_flwr.errors import FedQuadError
@@ -47,6 +48,8 @@ def model_spec(
     terms = build_terms(cfg.method)
     check_unlabelled(cfg, terms)
     model, head = cfg.model, any(term.needs_head for term in terms)
+    if cfg.privacy.epsilon is not None:  # the pixels' exact mean would reach the model
+        moments = None
     usual = ((128.0,) * channels, (64.0,) * channels) if moments is None else normalisation(moments)
     mean, std = pretrained_normalisation(model.backbone, channels) or usual
     spec = ModelSpec(
@@ -67,7 +70,7 @@ def model_spec(
         frozen_layers=cfg.layers("frozen"),
         weights=find_weights(model.backbone, model.weights),
         tuned_blocks=model.tuned_blocks,
-        unit_length=model.unit_length,
+        unit_length=model.unit_length or form_of(cfg) == FIXED,
         identity_embedding=model.embedding == 0,
         term_modules=any(type(term).build is not Term.build for term in terms),
     )

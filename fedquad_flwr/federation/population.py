@@ -18,6 +18,7 @@ class Population(Recipients):
     spec: ModelSpec
     sizes: np.ndarray  # each client's training images
     unlabelled: np.ndarray  # those of them that have no label
+    are_sites = True  # real sites, or the sites of a simulation's data
     like_sites = True  # real sites, or a simulation that rehearses their rules
 
     @abstractmethod

@@ -9,6 +9,7 @@ import torch
 
 from fedquad_flwr.client.encoding import Decoder
 from fedquad_flwr.client.transforms import build_transforms
+from fedquad_flwr.config.schema import Config
 from fedquad_flwr.federation.aggregation import aggregate
 from fedquad_flwr.federation.aggregators import Aggregator, build_aggregator
 from fedquad_flwr.federation.population import Population
@@ -48,7 +49,7 @@ def play_round(
     aggregator, chain = build_aggregator(cfg), build_transforms(cfg)
     common = nest("weights", state.weights) | nest("shared", state.shared)
     bad = sorted(poisoned(cfg, population.sizes).intersection(asked))
-    apart = not aggregator.mergeable or any(t.needs_each_client for t in build_terms(cfg.method))
+    apart = not aggregator.mergeable or _needs_each_client(cfg)
     bulky = bool(client_states or chain) or apart
     # Where no layer is shared, each client's state holds a model of unknown size.
     model_bytes = size_in_bytes(common) if size_in_bytes(state.weights) else STATE_BYTES
@@ -56,7 +57,7 @@ def play_round(
         TRAINING, population, population.images(asked), common,
         {"geometry": geometry, "poisoned": bad, "encoded": bool(chain)},
         round=number, states=client_states, check=population.check_update,
-        group_size=_group_size(number, bulky, model_bytes),
+        group_size=group_size(number, bulky, model_bytes),
         separately=apart,
         decode=Decoder(chain, state.weights["parameters"]) if chain else None,
     ).run()  # fmt: skip
@@ -80,7 +81,7 @@ def play_round(
     return line
 
 
-def _group_size(round_: int, bulky: bool, model_bytes: int) -> int:
+def group_size(round_: int, bulky: bool, model_bytes: int) -> int:
     """A message holds fewer clients if each is `bulky`, with state or an update that isn't summed.
 
     Either is about as large as the model. Only round 1 shows whether the method keeps any state.
@@ -94,14 +95,28 @@ def _update_model(
     population: Population, state: ServerState, exchange: Exchange, aggregator: Aggregator
 ) -> Tensors:
     """Returns the means of what the clients reported."""
-    cfg = population.cfg
-    weights, before = aggregate(aggregator, exchange, state.weights), state.weights["parameters"]
+    weights = aggregate(aggregator, exchange, state.weights)
     reported = under("reported", exchange.mean) | class_means(exchange.mean)
     share = exchange.sum.images / int(population.sizes.sum())
+    each = _each_client(exchange) if _needs_each_client(population.cfg) else {}
+    move_model(population.cfg, state, weights, reported, share, each)
+    return reported
+
+
+def move_model(
+    cfg: Config,
+    state: ServerState,
+    weights: Tensors | None,
+    reported: Tensors,
+    share: float,
+    each: Tensors | None = None,
+) -> None:
+    """From the clients' combined `weights`, unless the model is to stay, and their reports."""
+    before = state.weights["parameters"]
     with seeded(generator(cfg.seed, "merge", state.round + 1)):  # a user's term may draw
         for name, term in zip(cfg.method["terms"], build_terms(cfg.method), strict=True):
-            each = _each_client(exchange) if term.needs_each_client else {}
-            term.merge(state.shared, reported | each, share)
+            own = each if each and term.needs_each_client else {}
+            term.merge(state.shared, reported | own, share)
             if weights:
                 kept = under(f"terms/{name}", state.optimizer)
                 round_ = ServerRound(before, reported, share, kept)
@@ -115,7 +130,10 @@ def _update_model(
         with seeded(generator(cfg.seed, "follow", state.round + 1)):
             for term in build_terms(cfg.method):
                 term.follow(state.shared, weights)
-    return reported
+
+
+def _needs_each_client(cfg: Config) -> bool:
+    return any(term.needs_each_client for term in build_terms(cfg.method))
 
 
 def _each_client(exchange: Exchange) -> Tensors:

@@ -43,6 +43,7 @@ class Scorer(ABC):
             )
         self.cfg, self.positive = cfg, 1 if name is None else classes.index(name)
         self.traffic: dict[str, int] = {}  # the bytes that scoring has sent, `down` and `up`
+        self.known_centres: Tensor | None = None  # of a private model without a head
         self.known_calibration: dict[str, Any] | None = None  # of a model that has one already
 
     @abstractmethod

@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ from fedquad_flwr.federation.earlier import EarlierModel
 from fedquad_flwr.federation.final_steps import finished, personal_scores
 from fedquad_flwr.federation.local_layers import with_mean_local_layers
 from fedquad_flwr.federation.population import Population
+from fedquad_flwr.federation.private.training import PrivateTraining
 from fedquad_flwr.federation.round import ServerState, play_round
 from fedquad_flwr.federation.scorer import Evaluation, Scorer
 from fedquad_flwr.models.network import Network
@@ -56,6 +57,7 @@ class Server:
     notes: dict[str, Any] = field(default_factory=dict)  # plain values
     kept: Tensors = field(default_factory=dict)  # such as the best round's weights
     earlier: EarlierModel | None = None  # the model of `model.init`
+    save: Callable[[], None] = lambda: None  # writes the checkpoint
 
     def __post_init__(self) -> None:
         if self.earlier:
@@ -72,6 +74,10 @@ class Server:
             check_round_size(cfg, self.population.sizes, self.initial)
             if chain := build_transforms(cfg):
                 Decoder(chain, self.initial["parameters"])  # which refuses one that cannot work
+        self.private: PrivateTraining | None = None
+        if self.population.cfg.privacy.epsilon is not None:
+            held = self.state, self.client_states, self.notes, self.kept
+            self.private = PrivateTraining(self.population, self.replica, *held, self.save)
 
     @property
     def done(self) -> bool:
@@ -87,6 +93,8 @@ class Server:
 
     def play(self) -> dict[str, Any]:
         """One round. Returns its line of metrics."""
+        if self.private:
+            return self.private.play()
         population, state, notes = self.population, self.state, self.notes
         if population.cfg.model.whiten and not state.round:
             self.replica.load(state.weights | self.replica.untrained_local)
@@ -105,6 +113,9 @@ class Server:
 
         If the method has local layers, the first call after a round asks the clients for theirs.
         """
+        if self.private:
+            model, self.scorer.known_centres = self.private.model()
+            return model
         if not self.population.spec.local_layers:
             self.replica.load(weights)
             return self.replica
@@ -142,18 +153,7 @@ class Server:
     def final_model(self) -> FinalModel:
         """From the best round under early stopping, else the last. Real sites get their copy."""
         chosen = self.model(under("best", self.kept) or self.state.weights)
-        trained = self.notes.get("trained", [])
-        model, centres, traffic = with_read_out(self.population, chosen, trained)
-        if model is chosen:
-            model, traffic = finished(self.population, chosen, trained)
-        if self.earlier and not self.state.round:
-            model = self.earlier.unchanged(chosen, self.population.cfg.seed)
-            self.scorer.known_calibration = self.earlier.calibration(model.network.spec.target)
-        if centres is None and head_keeps_centres(model.network.spec):
-            centres = self.scorer.own_centres(model)
-            if centres is None:
-                centres, sent = ask_for_centres(self.population, model)
-                self.scorer.count(sent)
+        model, centres, traffic = self._classifier(chosen)
         # A solved classifier has an embedding of its own, in which nothing has moved.
         previous = self.kept.get("centres") if model is chosen else None
         evaluation = self.scorer.evaluate(model, True, previous, self._unseen(), centres)
@@ -162,7 +162,7 @@ class Server:
         network = copy.deepcopy(model.network)  # before personal models are loaded over it
         if self.population.cfg.personalised:
             self._add_personal_scores(evaluation.summary)
-        if self.population.spec.local_layers:
+        if self.population.spec.local_layers and not self.private:
             traffic = dict(Counter(traffic) + Counter(self._whole[self.state.round][1]))
         network.spec = with_calibration(network.spec, evaluation.summary["calibration"])
         centres = centres if network.spec.head else evaluation.train_centres
@@ -176,8 +176,31 @@ class Server:
             final.own_heads = {self.population.key(client): each for client, each in found.items()}
         return final
 
+    def _classifier(self, chosen: Replica) -> tuple[Replica, Tensor | None, dict[str, int]]:
+        """The model under its final classifier, its class centres, and the bytes sent for that."""
+        if self.private:
+            centres = self.scorer.known_centres
+            self.scorer.known_calibration = self.private.calibrate(chosen, centres)
+            return chosen, centres, self.private.releases.notes["bytes"]
+        trained = self.notes.get("trained", [])
+        model, centres, traffic = with_read_out(self.population, chosen, trained)
+        if model is chosen:
+            model, traffic = finished(self.population, chosen, trained)
+        if self.earlier and not self.state.round:
+            model = self.earlier.unchanged(chosen, self.population.cfg.seed)
+            self.scorer.known_calibration = self.earlier.calibration(model.network.spec.target)
+        if centres is None and head_keeps_centres(model.network.spec):
+            centres = self.scorer.own_centres(model)
+            if centres is None:
+                centres, sent = ask_for_centres(self.population, model)
+                self.scorer.count(sent)
+        return model, centres, traffic
+
     def _add_personal_scores(self, summary: dict[str, Any]) -> None:
         trained = self.notes.get("trained", [])
+        if self.private:  # which keeps no list of them
+            everyone = self.population.with_images()
+            trained = [client for client in everyone if self.client_states.get(client)] or everyone
         given = self.replica, self.state.weights, self.client_states, trained
         found = personal_scores(self.population, self.scorer, *given)
         by_name = {self.population.key(client): each for client, each in found.items()}
@@ -209,7 +232,9 @@ class Server:
 
     def _is_scored(self, round_: int) -> bool:
         cfg = self.population.cfg
-        every = 0 if self.population.spec.local_layers else cfg.eval.every  # they stay local
+        # Local layers stay local until the end, and so do a private run's class centres.
+        at_end = self.population.spec.local_layers or (self.private and not self.private.has_head)
+        every = 0 if at_end else cfg.eval.every
         return round_ == cfg.rounds or (every > 0 and round_ % every == 0)
 
 

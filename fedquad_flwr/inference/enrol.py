@@ -82,6 +82,10 @@ def enrol(model: Model, images: Labelled) -> Model:
         classes=classes,
         enrolled=tuple((before + counts)[trained:].tolist()),
         enrolled_scale=_scale(model.network, centres),
+        # The new classes' images get no noise, so the guarantee is not this model's.
+        epsilon=None,
+        delta=None,
+        unit=None,
     )
     return replace(model, network=network, centres=centres)
 

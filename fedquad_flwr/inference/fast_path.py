@@ -22,7 +22,7 @@ def for_prediction(network: Network) -> Network:
     """A network in evaluation mode that shares the weights, and gives the same within rounding."""
     backbone: Any = network.eval().backbone
     on_onednn = network.mean.is_cpu and not network.bf16 and torch.backends.mkldnn.is_available()
-    if type(backbone) is PaperCNN and on_onednn:
+    if network.spec.backbone == "cnn" and on_onednn:
         return _with(network, "backbone", _FoldedCNN(backbone))
     if not network.spec.backbone.startswith("timm/"):
         return network

@@ -15,6 +15,7 @@ Distance = Literal["euclidean", "squared"]
 
 
 class CrossEntropy(Term):
+    per_image = True
     needs_head = True
     several_labels = True
     replayable = True
@@ -29,6 +30,7 @@ class FedQuad(Term):
     m2: Margin
     distance: Distance
     partners = 3
+    per_image = True
     several_labels = True
     replayable = True
 
@@ -37,6 +39,7 @@ class FedQuad(Term):
 
 
 class Quadruplet(FedQuad):
+    per_image = True
     replayable = True
 
     def loss(self, step: Step) -> Tensor:
@@ -49,6 +52,7 @@ class Triplet(Term):
     margin: Margin
     distance: Distance
     partners = 2
+    per_image = True
     several_labels = True
     replayable = True
 

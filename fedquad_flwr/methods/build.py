@@ -63,6 +63,18 @@ def check_several_labels(method: dict[str, Any]) -> None:
         )
 
 
+def check_per_image(method: dict[str, Any], target: str) -> None:
+    """Refuse a method whose gradient can't be taken, and clipped, for each image by itself."""
+    for name, term in zip(method["terms"], build_terms(method), strict=True):
+        if not term.per_image or (term.partners and target == "several"):
+            raise FedQuadError(
+                f"the term {name} ({type(term).__name__}) of {method['name']} ties a client's "
+                "images together, so clipping doesn't bound what one of them does: use "
+                "privacy.unit=client or method=fedquad_plus, or in a term of your own that "
+                "doesn't, set per_image = True"
+            )
+
+
 def check_last_step(method: dict[str, Any], readout: str) -> None:
     for name, term in zip(method["terms"], build_terms(method), strict=True):
         if overrides(term, "finish") and readout != "none":

@@ -127,6 +127,9 @@ class Term:
     # send only into sums, so they refuse such a term.
     needs_each_client: ClassVar[bool] = False
     draws_numbers: ClassVar[bool] = False  # from PyTorch's generator; a user's term always may
+    # Whether `loss` is all that it has, and makes sense for one image by itself. Differential
+    # privacy by image or group needs that. A term with `partners` then gets class centres.
+    per_image: ClassVar[bool] = False
     partners: ClassVar[int] = 0  # images beside the anchor: 2 for triplets, 3 for quadruplets
     views: ClassVar[dict[str, View]] = {}  # terms that give the same name share the view
     # A GPU may record a step's operations and replay them, for other clients too, without calling
@@ -137,6 +140,7 @@ class Term:
 
     def __init_subclass__(cls) -> None:
         cls.replayable = vars(cls).get("replayable", False)  # a promise is not inherited
+        cls.per_image = vars(cls).get("per_image", False)
 
     def build(self, network: Network) -> nn.Module | None:
         """A module of the term's own, such as a projector, for the untrained `network`.

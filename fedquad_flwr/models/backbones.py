@@ -19,6 +19,7 @@ from fedquad_flwr.models import weights
 from fedquad_flwr.models.cnn import PaperCNN
 from fedquad_flwr.models.global_generator import seeded
 from fedquad_flwr.models.own_backbone import own_backbone
+from fedquad_flwr.models.scattering import Scattering
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.models.windows import EdgeDropped, WholeImage
 from fedquad_flwr.seeds import generator
@@ -33,6 +34,11 @@ def build_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
     """The backbone and the width of its output. `pretrained=False` downloads nothing."""
     if spec.backbone == "cnn":
         return PaperCNN(spec.channels), PaperCNN.features
+    if spec.backbone == "cnn_gn":
+        return PaperCNN(spec.channels, partial(nn.GroupNorm, NORM_GROUPS)), PaperCNN.features
+    if spec.backbone == "scattering":
+        fixed = Scattering(spec.channels, spec.size)
+        return fixed, fixed.features
     if spec.backbone == "resnet18":
         return _resnet18(spec, nn.BatchNorm2d)
     if spec.backbone == "resnet18_gn":
@@ -42,7 +48,8 @@ def build_backbone(spec: ModelSpec, pretrained: bool) -> tuple[nn.Module, int]:
     if spec.own_backbone:
         return own_backbone(spec)
     raise FedQuadError(
-        f"{spec.backbone!r} is no backbone: cnn, resnet18, resnet18_gn, timm/NAME or MODULE.CLASS"
+        f"{spec.backbone!r} is no backbone: cnn, cnn_gn, resnet18, resnet18_gn, scattering, "
+        "timm/NAME or MODULE.CLASS"
     )
 
 

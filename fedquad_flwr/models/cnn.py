@@ -1,5 +1,7 @@
 """The paper's network."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, max_pool2d
@@ -16,15 +18,16 @@ class PaperCNN(nn.Module):
     features = 256
     quadrant_features = 4 * (64 + 128 + 256)
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, norm: Any = nn.BatchNorm2d) -> None:
+        """Under another `norm`, it takes plain images only, and not what `prepare` makes."""
         super().__init__()
         # BatchNorm would cancel a convolution's bias.
         self.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
-        self.norm1 = nn.BatchNorm2d(64)
+        self.norm1 = norm(64)
         self.conv2 = nn.Conv2d(64, 128, 3, padding=1, bias=False)
-        self.norm2 = nn.BatchNorm2d(128)
+        self.norm2 = norm(128)
         self.conv3 = nn.Conv2d(128, self.features, 3, padding=1, bias=False)
-        self.norm3 = nn.BatchNorm2d(self.features)
+        self.norm3 = norm(self.features)
 
     def forward(self, images: Prepared) -> Tensor:
         x = self.maps(images)[-1]

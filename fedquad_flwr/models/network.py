@@ -126,7 +126,8 @@ class Network(nn.Module):
         if readout == "head":
             return self(pixels)
         views = [pixels, pixels.flip(2)] if readout == "mirrored" else [pixels]
-        return torch.stack([self.features_of(view, True) for view in views]).mean(0)
+        features = torch.stack([self.features_of(view, True) for view in views]).mean(0)
+        return normalize(features) if self.spec.unit_length else features
 
     def forward(self, pixels: Tensor) -> Tensor:
         """The embeddings. They are normalised only if the spec says `unit_length`."""

@@ -77,6 +77,13 @@ class Replica:
             for name, view in _views(tensors, weights[kind].to(self.device)).items()
         }
 
+    def variances(self, kind: str) -> Tensor:
+        """The mask of BatchNorm's variances in one of the vectors, on the CPU."""
+        mask = torch.zeros(len(self.flat[kind]), dtype=torch.bool)
+        for name, view in _views(self._parts[kind], mask).items():
+            view.fill_(name.endswith("running_var"))
+        return mask
+
     def differentiate(self, loss: Tensor, only: list[nn.Parameter] | None = None) -> None:
         """Write the gradient of `loss` into `self.gradient`. It is zero outside `only`."""
         found: Any = torch.autograd.grad(loss, only or self._trained, materialize_grads=True)

@@ -32,6 +32,10 @@ class ModelSpec:
     enrolled_scale: float = 0.0  # turns their cosines into logits
     identity_embedding: bool = False  # that layer is frozen, and passes the features through
     term_modules: bool = False  # in training, the network also holds the modules of its terms
+    # The differential privacy of the run that made it, if that had any.
+    epsilon: float | None = None
+    delta: float | None = None
+    unit: str | None = None
 
     @property
     def trained_classes(self) -> int:
@@ -39,7 +43,7 @@ class ModelSpec:
 
     @property
     def built_in(self) -> bool:
-        return self.backbone in ("cnn", "resnet18", "resnet18_gn")
+        return self.backbone in ("cnn", "cnn_gn", "resnet18", "resnet18_gn", "scattering")
 
     @property
     def own_backbone(self) -> bool:

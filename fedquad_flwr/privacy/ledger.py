@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from fedquad_flwr.privacy.pins import Refused
@@ -75,14 +75,19 @@ class Ledger:
             if _opened_for(db, run, query) != sites:
                 raise Refused("it has helped to open this query for another set of sites")
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        self.path.touch(0o600)
-        with closing(sqlite3.connect(self.path, timeout=60)) as db:
-            db.executescript(_TABLES)
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                yield db
+    def _transaction(self) -> AbstractContextManager[sqlite3.Connection]:
+        return transaction(self.path, _TABLES)
+
+
+@contextmanager
+def transaction(path: Path, tables: str) -> Iterator[sqlite3.Connection]:
+    """On a file that only its owner can read. `tables` is SQL that makes those it lacks."""
+    path.touch(0o600)
+    with closing(sqlite3.connect(path, timeout=60)) as db:
+        db.executescript(tables)
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            yield db
 
 
 def _opened_for(db: sqlite3.Connection, run: str, query: str) -> list[str]:

@@ -14,6 +14,7 @@ from fedquad_flwr.queries.declaration import Combine, Field, Query
 from fedquad_flwr.queries.greeting import GREETING
 from fedquad_flwr.queries.masking import CONFIRMING, DEALING, REVEALING
 from fedquad_flwr.queries.messages import Task
+from fedquad_flwr.queries.private import PRIVATE
 from fedquad_flwr.tensors import under
 
 MEAN, SUM, EACH = Combine.MEAN, Combine.SUM, Combine.EACH
@@ -28,6 +29,7 @@ def axes(task: Task) -> dict[str, int]:
     truths, predictions = target.confusion_shape(classes)
     return {name: len(vector) for name, vector in under("weights", task.tensors).items()} | {
         "classes": classes,
+        "released": task.details.get("length", 0),
         "truths": truths,
         "predictions": predictions,
         "sets of images": target.sum_rows(classes),
@@ -231,6 +233,7 @@ QUERIES = {
         PERSONAL,
         OWN_HEAD,
         STORING,
+        PRIVATE,
         DEALING,
         CONFIRMING,
         REVEALING,

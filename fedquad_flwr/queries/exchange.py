@@ -19,6 +19,7 @@ from fedquad_flwr.queries.catalogue import TRAINING
 from fedquad_flwr.queries.declaration import Combine, Query
 from fedquad_flwr.queries.masking import summed_part
 from fedquad_flwr.queries.messages import BadReply, Reply, Round, Task, carry
+from fedquad_flwr.queries.private import PRIVATE
 from fedquad_flwr.queries.recipients import ClientStates, Recipients
 from fedquad_flwr.queries.sums import WeightedSum, check_finite
 from fedquad_flwr.queries.validation import validate
@@ -63,7 +64,8 @@ class Exchange:
             details=self.details | how, tensors=self.common,
         )  # fmt: skip
         self.cfg, self.timeout, self.sum = to.cfg, to.timeout, WeightedSum(planned)
-        self.occasion = f"round {self.round}" if self.query is TRAINING else self.query.title
+        self.trains = self.query is TRAINING or (self.query is PRIVATE and self.round > 0)
+        self.occasion = f"round {self.round}" if self.trains else self.query.title
         self.mean, self.sums, self.updates = Tensors(), Tensors(), dict[int, Tensors]()
         self.each: dict[int, dict[str, Any]] = {}
         self.missing = dict.fromkeys(self.images, "no answer in time")
@@ -77,7 +79,7 @@ class Exchange:
     def carry(self, round_: Round) -> Tensors:
         """Send the tasks of this exchange, or of a secure sum that stands in for it."""
         link = self.recipients.link
-        return link.play(round_) if self.query is TRAINING else carry(link, round_)
+        return link.play(round_) if self.trains else carry(link, round_)
 
     def plan(
         self, only: list[int] | None = None, more: dict[str, Any] | None = None

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.catalogue import QUERIES
 from fedquad_flwr.queries.messages import BadReply, Reply, Task
+from fedquad_flwr.queries.private import may_be_asked
 from fedquad_flwr.tensors import Tensors
 
 
@@ -63,6 +64,8 @@ def respond(task: Task, sender: Sender, compute: Callable[[Task, Release], Reply
         return reply
 
     try:
+        if not may_be_asked(task):
+            raise BadReply("under privacy.epsilon, and only then, all sums are clipped and noised")
         return sender.protect(task, answer)
     except Exception as error:
         return Reply(error=sender.explain(error))

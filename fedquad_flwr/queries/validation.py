@@ -8,6 +8,7 @@ from torch import Tensor
 from fedquad_flwr.queries.catalogue import axes
 from fedquad_flwr.queries.declaration import Combine, Field, Query
 from fedquad_flwr.queries.messages import BadReply, Task
+from fedquad_flwr.queries.private import PRIVATE
 
 ROUNDING = 0.1  # fp32 is several percent off after adding up millions of equal shares
 
@@ -20,6 +21,8 @@ def validate(
     `images` is the most that the sender can have counted, or None for a group's partial sum.
     """
     fields, lengths = query.asked_for(task, at_site), axes(task)
+    if at_site and query.kind == PRIVATE.kind:  # its noise has no bound
+        images = None
     if not all(any(field.matches(key) for field in fields) for key in sent):
         raise BadReply("it sent a field that nobody asked for")
     for field in fields:

@@ -13,7 +13,7 @@ from fedquad_flwr.config.keys import filled_in
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.config.unused import refuse_partition_of_sites
 from fedquad_flwr.data.load import load_dataset
-from fedquad_flwr.data.splits.history import History
+from fedquad_flwr.data.splits.history import History, check_not_trained_on
 from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.deployment.model_transfer import send_model
 from fedquad_flwr.deployment.setup import set_up_deployment
@@ -97,8 +97,8 @@ class _Run:
         self.started = time.perf_counter()
         self.lines: list[dict[str, Any]] = []
         earlier = folder.summary()
-        lasting = earlier.keys() & {"rounds", "mode", "filled_in", "data_id"}
-        self.facts = {key: earlier[key] for key in lasting}
+        lasting = earlier.keys() & {"rounds", "mode", "filled_in", "data_id", "privacy"}
+        self.facts = {"privacy": None} | {key: earlier[key] for key in lasting}
         self.finished = earlier.get("status") == "finished"
         if not earlier and not (folder.path / MODEL).exists():
             self.note_status("running")
@@ -126,6 +126,8 @@ class _Run:
     def _summary(self, status: str, **more: Any) -> dict[str, Any]:
         packages = {name: version(name) for name in ("flwr", "ray", "torch", "numpy")}
         versions = {"fedquad": __version__, "python": platform.python_version()} | packages
+        if private := hasattr(self, "server") and self.server.private:
+            self.facts["privacy"] = private.summary()
         return {"status": status} | self.facts | more | {"versions": versions}
 
     def _prepare(self) -> None:
@@ -165,7 +167,7 @@ class _Run:
         earlier = read_copy(cfg, self.folder) if cfg.model.init else None
         server_of = partial(
             Server, state=checkpoint.state, client_states=checkpoint.clients,
-            notes=checkpoint.notes, kept=checkpoint.kept, earlier=earlier,
+            notes=checkpoint.notes, kept=checkpoint.kept, earlier=earlier, save=self._save,
         )  # fmt: skip
         if not record:
             check_terms(cfg.method)
@@ -177,6 +179,7 @@ class _Run:
         split = split_clients(cfg, load_dataset(cfg.data, history=history))
         if cfg.data.name == "custom":
             self.history = History.after(split.source, split.train, history)
+        check_not_trained_on(cfg, split.source)
         if split.by_site and cfg.partition.name != "saved" and not record:
             refuse_partition_of_sites(cfg.partition)
         server = server_of(*set_up_simulation(cfg, split, self.link, record, earlier))
@@ -202,8 +205,9 @@ class _Run:
                 notes[UNSCORED] = line
                 self._save()
         self.lines.append(_remembered(line))
-        if notes.pop(UNSCORED, None):
+        if UNSCORED in notes:  # and until it is scored, since a private run saves meanwhile
             final = self._score(line)
+            del notes[UNSCORED]
             self.lines[-1] = _remembered(line)
         # The line goes first: resuming cuts off one that has no checkpoint.
         if line["round"] == 1:
@@ -233,6 +237,8 @@ class _Run:
         return self.lines[: self.checkpoint.notes.get("best_round")]
 
     def _why_untrained(self) -> str | None:
+        if self.server.private:  # neither its loss nor its number of images is known
+            return None
         weights = under("best", self.checkpoint.kept) or self.checkpoint.state.weights
         return why_untrained(self.cfg, self._lines_of_the_model(), self.server.initial, weights)
 

@@ -125,7 +125,7 @@ def _settings_of(spec: ModelSpec) -> dict[str, Any]:
         "model.backbone": spec.backbone,
         "model.frozen": spec.has_frozen_part,
         "model.tuned_blocks": spec.tuned_blocks,
-        "model.unit_length": spec.unit_length,
+        "model.unit_length": spec.unit_length and not spec.solved_embedding,
         "model.readout": spec.readout,
         "model.whiten": False,
         "data.size": spec.size,

@@ -18,12 +18,18 @@ class Progress:
         pace = (self._marks[-1] - self._marks[0]) / (len(self._marks) - 1)
         parts = [
             f"round {line['round']:>{len(str(self.rounds))}}/{self.rounds}",
-            f"{len(line['clients'])} clients",
-            "no loss" if line["loss"] is None else f"loss {line['loss']:.3f}",
+            *_training_in_words(line),
             f"{line['train_seconds']:.2f} s",
             f"{timedelta(seconds=round(pace * (self.rounds - line['round'])))} left",
         ]
         log.info("%s%s", self.label, "  ".join([*parts, scores_in_words(line)]).rstrip())
+
+
+def _training_in_words(line: dict[str, Any]) -> list[str]:
+    if line["images"] is None:  # a private run, whose draw of clients may be secret too
+        return [f"{len(line['clients'])} clients"] if line["clients"] else []
+    loss = "no loss" if line["loss"] is None else f"loss {line['loss']:.3f}"
+    return [f"{len(line['clients'])} clients", loss]
 
 
 def scores_in_words(scores: dict[str, Any]) -> str:

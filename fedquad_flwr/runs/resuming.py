@@ -13,6 +13,7 @@ from fedquad_flwr.errors import CannotResume, FedQuadError, Interrupted
 from fedquad_flwr.runs.folder import (
     CHECKPOINT,
     CLIENTS,
+    METRICS,
     MODEL,
     SUMMARY,
     RunFolder,
@@ -39,6 +40,12 @@ def resumed(job: Job) -> Config:
         left_open = key in summary.get("filled_in", []) and asked.get(key) is None
         if kept.get(key) != asked.get(key) and not left_open:
             raise FedQuadError(f"{key} is {kept.get(key)} in this run, and cannot change on resume")
+    if (
+        stored.privacy.epsilon is not None
+        and "rounds" in typed
+        and asked["rounds"] != stored.rounds
+    ):
+        raise FedQuadError(f"this run's epsilon was divided among {stored.rounds} rounds, for good")
     header = _header_if_whole(folder.path / CHECKPOINT)
     if header.get("round", 0) > (summary["rounds"] if folder.is_finished() else stored.rounds):
         stored.rounds = header["notes"].get(ROUNDS_ASKED, stored.rounds)
@@ -83,6 +90,11 @@ def check_resumable(cfg: Config) -> None:
                 f"{folder.path / CHECKPOINT} is {'out of date' if header else 'missing'}, so "
                 "this run cannot go on: train anew into another folder"
             )
+    if cfg.privacy.epsilon is not None and _has_released_more(folder, header):
+        raise CannotResume(
+            f"{folder.path / CHECKPOINT} is {'out of date' if header else 'missing'}, so going on "
+            "would spend this run's epsilon again"
+        )
     if cfg.rounds < done:
         raise FedQuadError(f"rounds={cfg.rounds}, but {done} are done")
     for _ in folder.read_rounds(done - (UNSCORED in header.get("notes", {}))):
@@ -100,6 +112,15 @@ def what_is_left(cfg: Config, error: BaseException) -> str:
     if has_begun and not isinstance(error, CannotResume):
         return f"The run in {cfg.output} can be resumed."
     return f"(output: {cfg.output})"
+
+
+def _has_released_more(folder: RunFolder, header: dict[str, Any]) -> bool:
+    """Whether a private run's other files tell of sums that its checkpoint lacks."""
+    stored = header.get("notes", {}).get("privacy", {}).get("sent", {})
+    noted = (folder.summary().get("privacy") or {}).get("sums", {})
+    lines = (folder.path / METRICS).read_bytes().count(b"\n") if folder.has(METRICS) else 0
+    in_summary = any(each["count"] > stored.get(name, 0) for name, each in noted.items())
+    return in_summary or lines > header.get("round", 0) + bool(header)
 
 
 def _typed(job: Job, stored: dict[str, Any]) -> set[str]:

@@ -38,7 +38,7 @@ class VirtualClients(Population):
         self.dataset, self.timeout = split.dataset, cfg.faults.round_timeout
         self.unlabelled = np.fromiter(map(len, split.unlabelled), np.int64)
         self.sizes = split.sizes + self.unlabelled
-        owners = owners_digest(split.owners)
+        owners, self.are_sites = owners_digest(split.owners), split.by_site
         self._record: dict[str, Any] = {"data": self.dataset.folder.name, "split": owners}
         # A run that began without the cover rule goes on without it.
         self.like_sites = rehearses(cfg, split.by_site) and (record is None or "cover" in record)

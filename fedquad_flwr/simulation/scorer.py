@@ -82,7 +82,9 @@ class PooledScorer(Scorer):
                 name: {"train_images": int(size), **row}
                 for size, (name, row) in zip(sizes, rows.items(), strict=True)
             }
-        analysis = scores.analysis() | {"split": split.counts}
+        analysis = scores.analysis()
+        if self.cfg.privacy.epsilon is None:
+            analysis["split"] = split.counts
         return Evaluation(summary, analysis, scores.test_centres, scores.train_centres)
 
     @property
@@ -175,6 +177,7 @@ class PooledScorer(Scorer):
     ) -> Scores:
         """A model without a head can be scored only by way of the training images."""
         network, full = model.network, full or not model.network.spec.head
+        on["known_centres"] = self.known_centres
         return score(
             network, self.dataset, train, full=full, scores=scores, positive=self.positive, **on
         )

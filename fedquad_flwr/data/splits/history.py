@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.errors import FedQuadError
 
@@ -67,6 +68,16 @@ class History:
             np.searchsorted(self.rows["digest"], digests).clip(max=len(self.rows) - 1)
         ]
         return np.where(found["digest"] == digests, found["role"], Role.NEW).astype(np.uint8)
+
+
+def check_not_trained_on(cfg: Config, dataset: Dataset) -> None:
+    """An epsilon says nothing of what the model of `model.init` already knows."""
+    roles = dataset.train.roles
+    if cfg.privacy.epsilon is not None and roles is not None and (roles >= Role.HELD_OUT).any():
+        raise FedQuadError(
+            "model.init was made from some of these images, so privacy.epsilon would not hold for "
+            "them: start from a model of other images"
+        )
 
 
 def by_group(roles: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ from fedquad_flwr.data.splits.calibration_images import (
     size_of,
 )
 from fedquad_flwr.data.splits.distortion import Distortion, distorted
+from fedquad_flwr.data.splits.hashed import for_validation
 from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.data.splits.labelled import hidden_labels, unlabelled_owners
 from fedquad_flwr.data.splits.partition_file import HELD_OUT, load_split
@@ -125,11 +126,24 @@ def split_clients(cfg: Config, dataset: Dataset) -> Split:
     """The clients' images, and those that are held out for validation or calibration."""
     cfg.partition.check("partition.")
     split = _shared_out(cfg, dataset)
+    if cfg.privacy.epsilon is not None and cfg.privacy.unit == "group":
+        split = replace(split, owners=_with_whole_groups(split.owners, dataset.train.groups))
     split = _with_calibration(cfg, replace(split, hidden=hidden_labels(cfg, split.owners)))
     if not cfg.data.unlabelled:
         return split
     given = (split.owners, split.hidden, split.client_count, split.by_site)
     return replace(split, unlabelled_owners=unlabelled_owners(cfg, dataset, *given))
+
+
+def _with_whole_groups(owners: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """A group is clipped as one, so the client of its first image gets all of it."""
+    if groups is None:
+        raise FedQuadError(
+            "privacy.unit=group needs each image's group, and the data names none: give a manifest "
+            "with a column of patients (data.columns.group), or DICOM images"
+        )
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    return owners[first][group]
 
 
 def _with_calibration(cfg: Config, split: Split) -> Split:
@@ -220,8 +234,10 @@ def _held_out(cfg: Config, dataset: Dataset) -> np.ndarray:
     if not fraction:
         return mask
     sites = np.zeros(len(train), np.int64) if train.sites is None else train.sites
+    if cfg.data.private:
+        mask = for_validation(train, fraction, cfg.seed)
     for index in rows_by_value(sites, len(dataset.sites) or 1):
-        if len(index):
+        if len(index) and not cfg.data.private:
             groups = None if train.groups is None else train.groups[index]
             roles = None if train.roles is None else train.roles[index]
             rng = generator(cfg.seed, "validation")  # the same at a real site

@@ -17,13 +17,8 @@ def with_patients(listing: Listing, ids: np.ndarray) -> Listing:
     """
     if not ids.any():
         return listing
-    ids, notes = ids.copy(), ["DICOM images are grouped by the patient and study in their headers"]
-    for site, rows in rows_by_site(listing).items():
-        for kind, own in (("patient", ids[:, 0]), ("study", ids[:, 1])):
-            if len(np.setdiff1d(own[rows], [0])) == 1 and np.count_nonzero(own[rows]) > 1:
-                own[rows] = 0  # an anonymiser's stand-in, which would leave nothing to test on
-                where = f" at {site!r}" if site else ""
-                notes.append(f"Warning: all DICOM images{where} name one {kind}, which is ignored")
+    ids, notes = without_stand_ins(listing, ids)
+    notes.insert(0, "DICOM images are grouped by the patient and study in their headers")
     rows, ties = np.arange(len(ids)), [*ids.T]
     if listing.groups:
         ties.append(encoded(listing.groups)[1] + 1)
@@ -31,6 +26,18 @@ def with_patients(listing: Listing, ids: np.ndarray) -> Listing:
     first = connected(np.tile(rows, len(ties)), np.concatenate(firsts), len(rows))
     groups = [listing.groups[row] if listing.groups else str(row) for row in first.tolist()]
     return replace(listing, groups=groups, notes=listing.notes + notes)
+
+
+def without_stand_ins(listing: Listing, ids: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """The `ids` with 0 for one that all of a site's images share, and notes for the user."""
+    ids, notes = ids.copy(), []
+    for site, rows in rows_by_site(listing).items():
+        for kind, own in (("patient", ids[:, 0]), ("study", ids[:, 1])):
+            if len(np.setdiff1d(own[rows], [0])) == 1 and np.count_nonzero(own[rows]) > 1:
+                own[rows] = 0  # an anonymiser's stand-in, which would leave nothing to test on
+                where = f" at {site!r}" if site else ""
+                notes.append(f"Warning: all DICOM images{where} name one {kind}, which is ignored")
+    return ids, notes
 
 
 def _first_alike(values: np.ndarray) -> np.ndarray:

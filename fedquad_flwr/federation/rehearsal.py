@@ -50,18 +50,23 @@ class Rehearsal:
         if under("class_sums", update).keys() != under("class_counts", update).keys():
             raise BadReply("its sums and counts by class don't match")
 
+    def visit(
+        self, round_: int, weights: Tensors, shared: Tensors, state: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        """All that a client with the made-up images would answer, and its state."""
+        index = np.arange(len(self._store.labels))
+        given = (self._cfg, self._replica, self._store, index, 0, round_, weights, shared, state)
+        visit = ClientVisit(*given)
+        list(train(visit))
+        values, covered, state, _ = answer_of(visit, visit.state)
+        return values | (covered(Threshold(0)) if covered else {}), state
+
     def _rehearse(self, task: Task) -> dict[str, torch.Size]:
         """A first visit, and for terms that may vary also one with its state."""
         shapes, state = dict[str, torch.Size](), Tensors()
-        index = np.arange(len(self._store.labels))
         for _ in range(min(task.round, 2) if self._reports_vary else 1):
             sent = under("weights", task.tensors), under("shared", task.tensors)
-            visit = ClientVisit(
-                self._cfg, self._replica, self._store, index, 0, task.round, *sent, state
-            )
-            list(train(visit))
-            values, covered, state, _ = answer_of(visit, visit.state)
-            values |= covered(Threshold(0)) if covered else {}
+            values, state = self.visit(task.round, *sent, state)
             shapes |= {name: t.shape for name, t in values.items() if _is_report(name)}
         return shapes
 
