@@ -13,5 +13,7 @@ method:
       queue: ${method.queue}
 data:
   unlabelled: true
+model:
+  embedding: 0    # the features are the embedding, and only the loss sees the projector
 local:
   augment: simclr

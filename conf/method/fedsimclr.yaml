@@ -9,5 +9,7 @@ method:
       temperature: ${method.temperature}
 data:
   unlabelled: true
+model:
+  embedding: 0    # the features are the embedding, and only the loss sees the projector
 local:
   augment: simclr
