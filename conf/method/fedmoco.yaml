@@ -15,5 +15,6 @@ data:
   unlabelled: true
 model:
   embedding: 0    # the features are the embedding, and only the loss sees the projector
+  unit_length: true
 local:
   augment: simclr

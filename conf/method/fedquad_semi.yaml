@@ -6,9 +6,9 @@ defaults:
 
 method:
   name: fedquad_semi
-  keep: 0.7       # the share of a client's unlabelled images that get the teacher's label
+  keep: 0.8       # the share of a client's unlabelled images that get the teacher's label
   momentum: 0.9   # of the teacher, for each round
-  warm_up: 5      # rounds on the labelled images alone
+  warm_up: 120    # rounds, over which that share grows from 0
   terms:
     teacher:
       type: PseudoLabels
@@ -17,3 +17,7 @@ method:
       warm_up: ${method.warm_up}
 data:
   unlabelled: true
+local:
+  epochs: 2
+  batch_size: 32
+  lr: 0.0015

@@ -1,6 +1,5 @@
 """Labels for a client's unlabelled images, from a moving average of the global models."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from fedquad_flwr.config.rules import BELOW_ONE, NOT_NEGATIVE, SHARE
+from fedquad_flwr.config.rules import BELOW_ONE, POSITIVE, SHARE
 from fedquad_flwr.data.labels import NO_LABEL
 from fedquad_flwr.methods.term import Term
 from fedquad_flwr.tensors import Tensors, nest, under
@@ -20,7 +19,7 @@ class PseudoLabels(Term):
 
     keep: Annotated[float, SHARE]  # the share of a client's unlabelled images that get a label
     momentum: Annotated[float, BELOW_ONE]  # of the teacher, for each round
-    warm_up: Annotated[int, NOT_NEGATIVE]  # rounds on the labelled images alone
+    warm_up: Annotated[int, POSITIVE]  # rounds, over which that share grows from 0
     needs_head = True
     weighted = False
     replayable = True
@@ -28,11 +27,14 @@ class PseudoLabels(Term):
     def guess(
         self, logits_under: Callable[[Tensors], Tensor], labels: Tensor, shared: Tensors
     ) -> Tensor | None:
-        if not (teacher := under("teacher", shared)) or shared["teacher rounds"] < self.warm_up:
+        """Each class keeps the same share of its guesses, or the easy ones would crowd it out."""
+        if not (teacher := under("teacher", shared)):
             return None
+        share = self.keep * min(1, int(shared["teacher rounds"]) / self.warm_up)
         confidence, guesses = logits_under(teacher).softmax(1).max(1)
-        doubted = confidence.argsort(descending=True, stable=True)
-        guesses[doubted[math.ceil(self.keep * len(guesses)) :]] = NO_LABEL
+        ranked = confidence.argsort(descending=True, stable=True)
+        for members in [ranked[guesses[ranked] == each] for each in guesses.unique()]:
+            guesses[members[round(share * len(members)) :]] = NO_LABEL
         return guesses
 
     def follow(self, shared: Tensors, weights: Tensors) -> None:

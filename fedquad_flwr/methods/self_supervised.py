@@ -72,6 +72,15 @@ class MoCo(Term):
         self.earlier.copy_(torch.cat([self.keys, self.earlier])[: self.queue])
 
 
+class _OverBatch(nn.Module):
+    """BatchNorm with nothing to remember, since a projector only trains. One row becomes zeros."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return (rows - rows.mean(0)) * (rows.var(0, correction=0) + 1e-8).rsqrt()
+
+
 def _projector(network: Network) -> nn.Module:
     width = network.embedding.out_features
-    return nn.Sequential(nn.Linear(width, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, PROJECTED))
+    return nn.Sequential(
+        nn.Linear(width, HIDDEN, bias=False), _OverBatch(), nn.ReLU(), nn.Linear(HIDDEN, PROJECTED)
+    )
