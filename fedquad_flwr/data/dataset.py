@@ -37,7 +37,7 @@ class Unlabelled:
 
     def usable(self, held_out: np.ndarray) -> np.ndarray:
         """The mask of those that are tied to no training image in the mask `held_out`."""
-        return ~np.isin(self.ties, self.train_ties[held_out]).any(1)
+        return np.isin(self.ties, self.train_ties[held_out]).sum(1) == 0
 
 
 @dataclass(frozen=True)

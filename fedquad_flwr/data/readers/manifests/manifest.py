@@ -87,8 +87,8 @@ def join(parts: list[Part]) -> Listing:
     settings, several = parts[0].columns.settings, _several_labels(parts)
     for part in parts:
         with _blamed(part.name):
-            rows, others = read_rows(part, len(parts) == 1, several)
-            unlabelled += others
+            rows, without_label = read_rows(part, len(parts) == 1, several)
+            unlabelled += without_label
             _check_once(rows, part.name, seen)
             found = rows.cells
             if cells and (odd := cells.keys() ^ found.keys()):
