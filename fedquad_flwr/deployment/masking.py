@@ -28,7 +28,7 @@ from fedquad_flwr.queries.masking import summed_part
 from fedquad_flwr.queries.messages import Reply, Task
 from fedquad_flwr.queries.private import PRIVATE
 from fedquad_flwr.queries.respond import Release
-from fedquad_flwr.queries.validation import validate
+from fedquad_flwr.queries.validation import check_reports, validate
 from fedquad_flwr.queries.vectors import from_vector, to_vector
 from fedquad_flwr.tensors import Tensors, nest, under
 
@@ -135,6 +135,8 @@ def _divided(task: Task, reply: Reply) -> tuple[Tensors, Tensors]:
     sent = reply.details | tensors
     counted = sent["outcomes"][0] if "outcomes" in sent else sent.get("tested")
     validate(query, task, True, sent, None if counted is None else int(counted))
+    if query is TRAINING:
+        check_reports(under("update", tensors), task.details.get("reports"))
     fields = summed_part(query).fields
     summed = {k: t for k, t in tensors.items() if any(field.matches(k) for field in fields)}
     return summed, {key: each for key, each in tensors.items() if key not in summed}

@@ -66,6 +66,7 @@ class RemoteClients(Population):
         if exchange.query is TRAINING:
             reported = self._rehearsal.shapes(exchange.task)
             shapes |= {f"update/{name}": tuple(shape) for name, shape in reported.items()}
+            exchange.task.details["reports"] = self._rehearsal.always(exchange.task)
         thresholded = any(field.thresholded for field in summed)
         if thresholded and self.registry.cover and self.registry.cover["transcript"]:
             exchange.task.details["cover"] = self.registry.cover["transcript"]

@@ -16,6 +16,7 @@ from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.models.spec import ModelSpec
 from fedquad_flwr.privacy.threshold import Threshold
 from fedquad_flwr.queries.messages import BadReply, Task
+from fedquad_flwr.queries.validation import check_reports, is_report
 from fedquad_flwr.tensors import Tensors, under
 
 
@@ -40,15 +41,16 @@ class Rehearsal:
             self._latest = task.round, self._rehearse(task)
         return self._latest[1]
 
+    def always(self, task: Task) -> list[str] | None:
+        """The names of the reports that every client makes, or None if they may vary."""
+        return None if self._reports_vary else sorted(self.shapes(task))
+
     def check(self, task: Task, update: Tensors) -> None:
         """Raise BadReply unless a site's terms could have reported this for the task."""
-        expected = self.shapes(task)
-        found = {name: t.shape for name, t in update.items() if _is_report(name)}
-        names = expected.keys() & found if self._reports_vary else expected.keys() | found
-        if wrong := [name for name in sorted(names) if expected.get(name) != found.get(name)]:
-            raise BadReply(f"its {wrong[0]} is not what the method reports")
-        if under("class_sums", update).keys() != under("class_counts", update).keys():
-            raise BadReply("its sums and counts by class don't match")
+        check_reports(update, self.always(task))
+        for name, shape in sorted(self.shapes(task).items()):
+            if name in update and update[name].shape != shape:
+                raise BadReply(f"its {name} is not what the method reports")
 
     def visit(
         self, round_: int, weights: Tensors, shared: Tensors, state: Tensors
@@ -67,9 +69,5 @@ class Rehearsal:
         for _ in range(min(task.round, 2) if self._reports_vary else 1):
             sent = under("weights", task.tensors), under("shared", task.tensors)
             values, state = self.visit(task.round, *sent, state)
-            shapes |= {name: t.shape for name, t in values.items() if _is_report(name)}
+            shapes |= {name: t.shape for name, t in values.items() if is_report(name)}
         return shapes
-
-
-def _is_report(name: str) -> bool:
-    return name.startswith(("reported/", "class_sums/", "class_counts/"))

@@ -1,5 +1,6 @@
 """The server's check of a reply against its query's declaration."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -35,6 +36,27 @@ def validate(
                 _check_bound(field, value, int(sent[field.over]) if field.over else images)
     if name := query.contradiction(task, sent):
         raise BadReply(f"its {query.title} is malformed ({name})")
+
+
+def is_report(name: str) -> bool:
+    """Whether this part of a round's update comes from the method's terms."""
+    return name.startswith(("reported/", "class_sums/", "class_counts/"))
+
+
+def check_reports(update: Collection[str], always: Collection[str] | None) -> None:
+    """Raise BadReply unless the update has just the reports that its method `always` makes.
+
+    That is None for a user's terms, whose reports may go by a client's state or images.
+    """
+    found = set(filter(is_report, update))
+    if always is not None and (wrong := found.symmetric_difference(always)):
+        raise BadReply(f"its {min(wrong)} is not what the method reports")
+    sums, counts = (
+        {name.removeprefix(kind) for name in found if name.startswith(kind)}
+        for kind in ("class_sums/", "class_counts/")
+    )
+    if sums != counts:
+        raise BadReply("its sums and counts by class don't match")
 
 
 def _is_well_formed(field: Field, value: Any, lengths: dict[str, int]) -> bool:

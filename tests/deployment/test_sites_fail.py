@@ -163,6 +163,38 @@ def test_a_malformed_update_costs_only_its_own_site(near, root, method, change):
 
 
 @pytest.mark.parametrize(
+    ("method", "name", "added"),
+    [
+        ("scaffold", "reported/control", None),
+        ("fedproc", "class_counts/prototypes", None),
+        ("fedquad", "reported/quadruplet_share", None),
+        ("fedquad", "reported/geometry", torch.zeros(9)),
+        ("fedavg", "reported/quadruplet_share", torch.zeros(())),
+    ],
+)
+def test_a_site_sends_no_update_with_other_reports_than_its_methods(
+    near, root, method, name, added
+):
+    key = f"update/{name}"
+    change = (lambda reply: reply.tensors.pop(key)) if added is None else put(key, added)
+    near.connect_all(root).nodes["east"].tamper = on("train", change)
+    near.run(f"{QUICK} method={method}")
+    [line] = near.lines()
+    assert (line["clients"], line["images"]) == ([1, 2], 52)
+    assert f"its {name} is not what the method reports" in line["missing"]["0"]
+    sent = [r for node, task, r in near.traffic if (node.name, task.kind) == ("east", "train")]
+    assert sent and not any(reply.tensors for reply in sent)
+
+
+def test_a_users_term_may_skip_a_report_but_not_the_counts_of_one(near, root):
+    near.connect_all(root).nodes["east"].tamper = on(
+        "train", lambda reply: reply.tensors.pop("update/class_counts/always")
+    )
+    near.run(QUICK + "+method.terms.occasional.type=occasional_reports.Occasional")
+    assert "its sums and counts by class don't match" in near.lines()[0]["missing"]["0"]
+
+
+@pytest.mark.parametrize(
     "change",
     [
         lambda reply: reply.details.clear(),
