@@ -46,7 +46,7 @@ def private_settings(cfg: "Config", typed: Collection[str]) -> dict[str, Any]:
     left_to_us = model.backbone == "cnn" and "model.backbone" not in typed and not model.init
     knows_images = left_to_us or model.init or model.backbone.startswith(("timm/", "scattering"))
     freezes = model.frozen or (knows_images and "model.frozen" not in typed)
-    if model.readout != "none" and freezes and not model.tuned_blocks:
+    if model.readout != "none" and freezes and not (model.tuned_blocks or cfg.data.unlabelled):
         values = dict(_FORMS[FIXED])
         if left_to_us:  # which is its own mirror image's already
             values |= {"model.backbone": "scattering", "model.readout": "plain"}
@@ -83,6 +83,8 @@ def conflicts(cfg: "Config") -> Iterator[str]:
         f"{cfg.method['name']} trains in stages or keeps layers local, which needs "
         "privacy.unit=client and model.readout=none": form != UPDATES
         and (cfg.personalised or "stages" in cfg.method),
+        "unlabelled images need privacy.unit=client and model.readout=none": form != UPDATES
+        and cfg.data.unlabelled,
         f"local.augment={cfg.local.augment} needs privacy.unit=client": form == GRADIENTS
         and cfg.local.augment not in ("none", "flip", "flip_crop"),
     }

@@ -44,6 +44,8 @@ def check_demand(task: Task, settings: SiteSettings, is_tested: bool) -> None:
         "data.rules=2": cfg.data.rules != 2,
         "it left out of data.test_sites": is_tested,
     }
+    if task.kind == "personal":
+        raise Refusal(f"{demand}, so it doesn't score a model that had no noise")
     if lacking := [what for what, is_lacking in needs.items() if is_lacking]:
         raise Refusal(f"{demand}, so a run needs {' and '.join(lacking)}")
 

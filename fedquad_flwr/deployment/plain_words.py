@@ -117,7 +117,7 @@ WORDS = {
         "mean": "the model's description of its mean image",
         "products": "how the model's descriptions of its images vary together",
         "head_gradient": "how the model's last layer should change",
-        "gradient": "how the model should change, and its description of each class",
+        "gradient": "how the model should change",
         "lengths": "how large its update is",
         "update": "its update, and the means that the training method asks for",
         "local_layers": "the layers that it has trained for itself",

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedquad_flwr.client.private import fixed_features, gradients, statistics, updates
 from fedquad_flwr.client.private.units import Units
 from fedquad_flwr.privacy.gaussian import on_grid
-from fedquad_flwr.queries.messages import Reply
+from fedquad_flwr.queries.messages import BadReply, Reply
 from fedquad_flwr.tensors import nest
 
 SUMS: dict[str, Callable[[Units], Tensor]] = {
@@ -24,9 +24,17 @@ SUMS: dict[str, Callable[[Units], Tensor]] = {
     "centres": statistics.centres,
     "confidence": statistics.confidence,
 }
+OF_WHOLE_CLIENTS = ("lengths", "update", "local_layers")
+OF_FIXED_FEATURES = ("mean", "products", "head_gradient")
 
 
 def clipped_sum(units: Units) -> Reply:
-    name = units.details["statistic"]
+    name, spec = units.details["statistic"], units.replicas.spec
+    # What a task asks for isn't trusted to fit its unit or its network.
+    if name in OF_WHOLE_CLIENTS and units.cfg.privacy.unit != "client":
+        raise BadReply(f"the sum {name} is bounded only for privacy.unit=client")
+    if name in OF_FIXED_FEATURES and not spec.frozen:
+        raise BadReply(f"the sum {name} needs a frozen backbone")
+    units.needs_weights = name not in (*OF_FIXED_FEATURES, "patches", "local_layers")
     total = torch.from_numpy(on_grid(SUMS[name](units).numpy()))
     return Reply(tensors={name: total} | nest("state", units.states))

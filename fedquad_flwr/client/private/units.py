@@ -26,6 +26,7 @@ class Units:
     order: Order
     replicas: Replicas
     pool: ThreadPoolExecutor
+    needs_weights: bool = True
     states: Tensors = field(default_factory=dict)  # for the server to keep, named CLIENT/NAME
 
     def __post_init__(self) -> None:
@@ -60,14 +61,13 @@ class Units:
         return store.upload(torch.from_numpy(store.labels[rows.flatten()]))
 
     def summed(self, work: Callable[[Executor, Piece], Tensor], over: Iterable[Piece]) -> Tensor:
-        """The total of `work`, which gets a model with the task's weights, if it has any."""
+        """The total of `work`, which gets a model with the task's weights."""
         total, lock = torch.zeros(self.length, dtype=torch.float64), threading.Lock()
-        weights = self.order.weights
 
         def add(piece: Piece) -> None:
             with self.replicas.borrow() as replica:
-                if weights:
-                    replica.load(replica.untrained_local | weights)
+                if self.needs_weights:  # or it would have those that other images have left
+                    replica.load(replica.untrained_local | self.order.weights)
                 found = work(Executor(replica), piece).cpu()
             with lock:
                 total.add_(found)

@@ -42,9 +42,9 @@ class Form(ABC):
         """The chance of an image or a group to be in a round that its client is in."""
         return 1.0
 
-    @abstractmethod
     def prepare(self, releases: Releases) -> None:
         """Before round 1. A resumed run may do it again, from the same sums."""
+        return
 
     @abstractmethod
     def step(self, releases: Releases, round_: int) -> None: ...

@@ -1,16 +1,15 @@
 """DP-SGD across clients: a round is one step, on the clipped gradients of a Poisson sample."""
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fedquad_flwr.client.private.gradients import CENTRES_SHARE
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.private.form import Form
 from fedquad_flwr.federation.private.releases import Releases
 from fedquad_flwr.methods.build import build_terms, check_per_image
+from fedquad_flwr.seeds import generator
 from fedquad_flwr.tensors import nest
-
-CENTRES_MOMENTUM = 0.9  # one round's centres alone would be mostly noise
 
 
 class Gradients(Form):
@@ -32,20 +31,24 @@ class Gradients(Form):
         images = cfg.participation * int(self.population.sizes.sum())
         return min(1.0, float(f"{cfg.local.batch_size / images:.2g}"))
 
-    def prepare(self, releases: Releases) -> None:
-        spec = self.population.spec
-        if any(term.partners for term in build_terms(self.population.cfg.method)):
-            self.state.shared["centres"] = torch.zeros(len(spec.classes), spec.embedding)
-
     def step(self, releases: Releases, round_: int) -> None:
-        state, clip = self.state, self.population.cfg.privacy.clip
-        parameters, centres = state.weights["parameters"], state.shared.get("centres")
-        sizes = [len(parameters), 0 if centres is None else centres.numel()]
-        sent = nest("weights", state.weights) | nest("shared", state.shared)
-        found = releases.ask(self.statistic, sum(sizes), sent, round_, round_)
-        gradient, sums = found.mean.split(sizes)
-        if centres is not None:
-            gradient = gradient / (1 - CENTRES_SHARE) ** 0.5
-            state.shared["centres"] = CENTRES_MOMENTUM * centres + sums.view(centres.shape)
-        moved = self.descend(parameters, clip * gradient, round_)
+        state, cfg = self.state, self.population.cfg
+        sent, parameters = nest("weights", state.weights), state.weights["parameters"]
+        if any(term.partners for term in build_terms(cfg.method)):
+            sent["shared/centres"] = self._centres()
+        found = releases.ask(self.statistic, len(parameters), sent, round_, round_)
+        moved = self.descend(parameters, found.mean * cfg.privacy.clip, round_)
         state.weights = state.weights | {"parameters": moved}
+
+    def _centres(self) -> Tensor:
+        """Where quadruplets pull each class: along its row of the head, or else a fixed axis.
+
+        Neither costs any budget. The embeddings' own sums by class would, and be mostly noise.
+        """
+        spec, named = self.population.spec, self.replica.named(self.state.weights)
+        if "head.weight" in named and named["head.weight"].any():
+            return named["head.weight"].cpu().contiguous()
+        shape = len(spec.classes), spec.embedding
+        return torch.from_numpy(
+            generator(self.population.cfg.seed, "centres").standard_normal(shape, np.float32)
+        )
