@@ -184,7 +184,7 @@ def _poisoned(visit: ClientVisit) -> Tensors:
     bad, received = visit.weights() | visit.sent, visit.received
     for kind in ("parameters", "buffers"):
         bad[kind] = received[kind] + POISON * (bad[kind] - received[kind])
-    for name, view in visit.replica.named(bad).items():
+    for name, view in visit.replica.named(visit.replica.all_weights() | bad).items():
         if name.endswith("running_var"):
             view.clamp_(min=0)
     return bad

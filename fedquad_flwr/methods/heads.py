@@ -1,5 +1,6 @@
 """Terms that give the head a shape of their own: a fixed simplex, proxies, or a fit to draws."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from fedquad_flwr.objectives.losses import FAR_BELOW
 from fedquad_flwr.tensors import Tensors
 
 _DRAWS = Rule("a whole number from 2 to 10,000", lambda n: type(n) is int and 2 <= n <= 10_000)
+WIDEST, MOST_PRODUCTS = 512, 2**25  # of the embedding, and in all the classes' covariances
 UNSEEN = -1e4  # the bias of a class that no client reported
 
 
@@ -60,7 +62,7 @@ class SphereProxies(Term):
     def build(self, network: Network) -> nn.Module:
         head: Any = network.head
         head.weight.data = normalize(head.weight.data)
-        head.bias.requires_grad_(False).zero_()
+        nn.init.zeros_(head.bias)
         return head
 
     def loss(self, step: Step) -> Tensor:
@@ -71,6 +73,7 @@ class SphereProxies(Term):
 
     def end(self, visit: Visit) -> None:
         self.module.weight.data.copy_(normalize(self.module.weight.data))
+        nn.init.zeros_(self.module.bias)  # an earlier model may have brought one
 
 
 @dataclass
@@ -81,6 +84,11 @@ class VirtualEmbeddings(Term):
     needs_head = True
     replayable = True
     weighted = False
+
+    def build(self, network: Network) -> None:
+        classes, width = len(network.spec.classes), network.spec.embedding
+        if width > (widest := min(WIDEST, math.isqrt(MOST_PRODUCTS // classes))):
+            raise ValueError(f"{classes:,} covariances need model.embedding={widest} or less")
 
     def describe(self, embeddings: Tensor) -> Tensors:
         products = embeddings[:, :, None] * embeddings[:, None]

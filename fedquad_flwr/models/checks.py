@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fedquad_flwr.config.schema import Config
+from fedquad_flwr.config.schema import Config, ServerConfig
 from fedquad_flwr.config.stages import stages_of
 from fedquad_flwr.data.dataset import some
 from fedquad_flwr.errors import FedQuadError
@@ -70,8 +70,16 @@ def _check_groups(network: Network, cfg: Config, reports: bool) -> None:
     shared, local = network.changing_tensors()
     if local and not spec.head:
         raise FedQuadError("method.parameters.local needs a method with a head")
-    if not (reports or any(isinstance(each, nn.Parameter) for each in shared.values())):
-        raise FedQuadError("method.parameters leaves no parameter to share")
+    if not any(isinstance(each, nn.Parameter) for each in shared.values()):
+        idle = {
+            "transforms": cfg.transforms,
+            "server": cfg.server != ServerConfig(),
+            "faults.poisoned": cfg.faults.poisoned,
+        }
+        typed = [key for key, value in idle.items() if value]
+        if not reports or typed:
+            so = f", so {typed[0]} would have no effect" if reports else ""
+            raise FedQuadError(f"method.parameters leaves no parameter to share{so}")
     if cfg.model.whiten and "backbone.conv1.weight" not in shared:
         raise FedQuadError("model.whiten=true needs a shared first layer: see method.parameters")
     solved = {name for name in network.predicting_tensors() if not name.startswith("backbone.")}

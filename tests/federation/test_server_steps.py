@@ -71,6 +71,18 @@ def test_fedexp(federation, visits):
     assert_near(step, length * mean)
 
 
+@pytest.mark.parametrize("method", ["fednova", "fedrep"])
+def test_a_poisoned_client_magnifies_what_it_would_have_sent(federation, method):
+    start = federation(f"method={method}", *FEW).state.weights["parameters"]
+    fair, poisoned = (
+        federation(f"method={method}", *FEW, f"faults.poisoned={share}", rounds=1)
+        for share in (0, 0.99)
+    )
+    assert poisoned.lines[0]["poisoned"] == poisoned.lines[0]["clients"]
+    step = fair.state.weights["parameters"] - start
+    assert_near(poisoned.state.weights["parameters"] - start, -10 * step)
+
+
 @pytest.mark.parametrize("term", [Extrapolation(0.001), NormalisedAveraging("sgd", 0.9)])
 def test_a_report_that_noise_made_negative_leaves_the_average(term):
     reported = dict.fromkeys(("squared_update", "effective_steps"), torch.tensor(-5.0))
@@ -120,6 +132,9 @@ def test_ccvr_never_predicts_a_class_that_nobody_reported():
         ("method=fednova local.optimizer=adam", "needs local.optimizer=sgd"),
         ("method=fedexp +method.terms.extrapolation.weight=2", "would have no effect"),
         ("method=ccvr model.readout=plain", "use one of them"),
+        ("method=ccvr model.embedding=2048", "need model.embedding=512 or less"),
+        ("method=fedproto transforms=[top_k]", "transforms would have no effect"),
+        ("method=fedproto server=adam", "server would have no effect"),
         ("method=fedetf model.embedding=4", "needs model.embedding=10"),
         ("method=fedpcl model.backbone=cnn model.unit_length=false", "unit_length=true"),
         ("method=ditto eval.local_only=true", "leave eval.local_only out"),
