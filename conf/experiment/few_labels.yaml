@@ -4,12 +4,13 @@ defaults:
   - override /method: fedquad_semi
   - override /partition: iid
 data:
-  labelled: 0.1
+  labelled: 0.11111   # of the 45,000 images that aren't held out
 clients: 100
 participation: 0.05
 rounds: 200
 eval:
-  every: 0
+  validation: 0.1
+  every: 50
   scores: [head]
 hydra:
   mode: MULTIRUN

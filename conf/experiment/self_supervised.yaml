@@ -4,7 +4,12 @@ data:
   labelled: 0
 clients: 10
 participation: 0.2
-rounds: 25
+rounds: 30
+model:
+  whiten: true
+server:
+  name: momentum
+  momentum: 0.5
 local:
   epochs: 1
   batch_size: 64
