@@ -8,7 +8,7 @@ method:
   name: fedquad_semi
   keep: 0.8       # the share of a client's unlabelled images that get the teacher's label
   momentum: 0.9   # of the teacher, for each round
-  warm_up: 120    # rounds, over which that share grows from 0
+  warm_up: 0.6    # of the rounds, over which that share grows from 0
   terms:
     teacher:
       type: PseudoLabels

@@ -88,7 +88,9 @@ def _to_train_on(
         labelled = labelled[order.threshold.trainable(store.labels[labelled], classes)]
     if not len(labelled) and not len(unlabelled):
         raise BadReply("all its classes are too rare to train on without cover from other sites")
-    return with_guesses(store, labelled, unlabelled, terms, replica, order.shared)
+    return with_guesses(
+        store, labelled, unlabelled, terms, replica, order.shared, order.task.cfg.rounds
+    )
 
 
 def visit_of(

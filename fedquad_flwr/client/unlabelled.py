@@ -42,6 +42,7 @@ def with_guesses(
     terms: list[Term],
     replica: Replica,
     shared: Tensors,
+    rounds: int,
 ) -> Chosen:
     """The labelled rows, then those of the others that a term gives a label."""
     labels = store.labels[labelled]
@@ -55,7 +56,7 @@ def with_guesses(
         return replica.network.head(embed(replica.network, store.pixels, unlabelled)).cpu()
 
     [term] = (term for term in terms if overrides(term, "guess"))
-    guesses = term.guess(logits_under, torch.from_numpy(labels), shared)
+    guesses = term.guess(logits_under, shared, rounds)
     found = np.full(len(unlabelled), NO_LABEL) if guesses is None else guesses.numpy()
     kept = found != NO_LABEL
     rows = np.append(labelled, unlabelled[kept])

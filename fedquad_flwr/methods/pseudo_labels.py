@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from fedquad_flwr.config.rules import BELOW_ONE, POSITIVE, SHARE
+from fedquad_flwr.config.rules import BELOW_ONE, SHARE
 from fedquad_flwr.data.labels import NO_LABEL
 from fedquad_flwr.methods.term import Term
 from fedquad_flwr.tensors import Tensors, nest, under
@@ -19,18 +19,18 @@ class PseudoLabels(Term):
 
     keep: Annotated[float, SHARE]  # the share of a client's unlabelled images that get a label
     momentum: Annotated[float, BELOW_ONE]  # of the teacher, for each round
-    warm_up: Annotated[int, POSITIVE]  # rounds, over which that share grows from 0
+    warm_up: Annotated[float, SHARE]  # of the rounds, over which that share grows from 0
     needs_head = True
     weighted = False
     replayable = True
 
     def guess(
-        self, logits_under: Callable[[Tensors], Tensor], labels: Tensor, shared: Tensors
+        self, logits_under: Callable[[Tensors], Tensor], shared: Tensors, rounds: int
     ) -> Tensor | None:
         """Each class keeps the same share of its guesses, or the easy ones would crowd it out."""
         if not (teacher := under("teacher", shared)):
             return None
-        share = self.keep * min(1, int(shared["teacher rounds"]) / self.warm_up)
+        share = self.keep * min(1, int(shared["teacher rounds"]) / (self.warm_up * rounds))
         confidence, guesses = logits_under(teacher).softmax(1).max(1)
         ranked = confidence.argsort(descending=True, stable=True)
         for members in [ranked[guesses[ranked] == each] for each in guesses.unique()]:

@@ -151,12 +151,12 @@ class Term:
         return None
 
     def guess(
-        self, logits_under: Callable[[Tensors], Tensor], labels: Tensor, shared: Tensors
+        self, logits_under: Callable[[Tensors], Tensor], shared: Tensors, rounds: int
     ) -> Tensor | None:
         """Before a visit: a class for each of the client's unlabelled images, or -1 to skip it.
 
         All terms then take these for labels. `logits_under(weights)` gives a model's logits for
-        those images, and `labels` are those of the client's others. Both are on the CPU.
+        those images, on the CPU. `shared` and `rounds` are as a `Visit` has them.
         """
         return None
 

@@ -101,7 +101,7 @@ def test_their_steps_replay(method):
 
 @float64()
 def test_fedquad_semi(steps):
-    settings = ("method=fedquad_semi", "method.keep=0.8", "method.warm_up=8", *SGD)
+    settings = ("method=fedquad_semi", "method.keep=0.8", "method.warm_up=0.4", *SGD)
     visit = visit_of(*settings, labels=np.arange(40) % 4)
     teacher = Replica(initial_network(visit.replica.network.spec, 1))
     pixels = torch.from_numpy(visit.store.pixels)
@@ -118,7 +118,7 @@ def test_fedquad_semi(steps):
 
     shared = nest("teacher", teacher.weights()) | {"teacher rounds": torch.tensor(5.0)}
     given = (np.arange(10), np.arange(10, 40), build_terms(visit.cfg.method), visit.replica)
-    rows, labels, guessed = with_guesses(visit.store, *given, shared)
+    rows, labels, guessed = with_guesses(visit.store, *given, shared, rounds=20)
     visit, seen = replace(visit, index=rows, given_labels=labels, guessed=guessed), []
 
     def objective(network, step):

@@ -22,7 +22,7 @@ def mixed(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("method", ["fedquad_semi method.warm_up=1", "fedsimclr", "fedmoco"])
+@pytest.mark.parametrize("method", ["fedquad_semi method.warm_up=0.1", "fedsimclr", "fedmoco"])
 @pytest.mark.usefixtures("no_noise", "no_page")
 def test_they_equal_their_simulation(near, mixed, tmp_path, method):
     overrides = f"{QUICK} runtime.precision=fp32 method={method}"

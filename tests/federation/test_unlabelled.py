@@ -13,7 +13,7 @@ from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.in_process import Federation
 from fedquad_flwr.runs.model_file import model_bytes
 
-SEMI = ("method=fedquad_semi", "method.warm_up=1", "data.labelled=0.2")
+SEMI = ("method=fedquad_semi", "method.warm_up=0.1", "data.labelled=0.2")
 
 
 def result(cfg, dataset):
