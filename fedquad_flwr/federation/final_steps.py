@@ -1,9 +1,14 @@
 """What a method does after its last round: finish the shared model, or tune personal ones."""
 
 import logging
+from functools import partial
+
+import torch
+from torch import Tensor
 
 from fedquad_flwr.config.stages import stages_of
 from fedquad_flwr.errors import FedQuadError
+from fedquad_flwr.evaluation.probe import fit_probe
 from fedquad_flwr.evaluation.threads import single_threaded_ops
 from fedquad_flwr.federation.population import Population
 from fedquad_flwr.federation.round import STATE_BYTES
@@ -22,6 +27,7 @@ from fedquad_flwr.tensors import Tensors, nest, size_in_bytes
 
 log = logging.getLogger(__name__)
 
+UNSEEN = -1e4  # the bias of a class that no client reported
 TUNED_BYTES = 128 << 20  # of the personal models that are held at once, unless a round has more
 
 
@@ -39,11 +45,20 @@ def finished(
     means, tensors = class_means(exchange.mean), Tensors()
     if any(each.isnan().all() for each in means.values()):
         raise FedQuadError("no client has privacy.min_class_count images of any class")
+    fit = partial(fit_head, classes=len(spec.classes))
     with single_threaded_ops():  # so that the bits don't depend on the cores
         for term in terms:
-            tensors |= term.finish(means, generator(cfg.seed, "finish"))
+            tensors |= term.finish(means, generator(cfg.seed, "finish"), fit)
     network = rebuilt(model.network, tensors, spec.readout)
     return Replica(network, model.device.type, network.bf16), exchange.bytes
+
+
+def fit_head(embeddings: Tensor, labels: Tensor, classes: int) -> Tensors:
+    """The probe's logistic regression, as a head. It never predicts a class that has no row."""
+    logits, width = fit_probe(embeddings, labels, classes), embeddings.shape[1]
+    bias = logits(torch.zeros(1, width))[0]  # the fit is affine, so this reads it off
+    weight = (logits(torch.eye(width)) - bias).T.nan_to_num()
+    return {"head.weight": weight, "head.bias": bias.nan_to_num(neginf=UNSEEN)}
 
 
 def personal_scores(
@@ -63,7 +78,7 @@ def personal_scores(
     if not (has_final and population.link.simulated):
         return scorer.score_personal(model, weights, states, clients)
     log.info("tuning the personal models of %d clients", len(clients))
-    found, size = {}, size_in_bytes(weights | model.untrained_local)
+    found, size = dict[int, float](), size_in_bytes(weights | model.untrained_local)
     at_once = max(len(select(population.cfg, population.sizes, 1)), TUNED_BYTES // size)
     for start in range(0, len(clients), at_once):
         some = clients[start : start + at_once]

@@ -10,16 +10,14 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from fedquad_flwr.config.rules import POSITIVE, Rule, between
-from fedquad_flwr.evaluation.probe import fit_probe
 from fedquad_flwr.methods.label_skew import class_counts
-from fedquad_flwr.methods.term import Step, Term, Visit
+from fedquad_flwr.methods.term import FitHead, Step, Term, Visit
 from fedquad_flwr.models.network import Network
 from fedquad_flwr.objectives.losses import FAR_BELOW
 from fedquad_flwr.tensors import Tensors
 
 _DRAWS = Rule("a whole number from 2 to 10,000", lambda n: type(n) is int and 2 <= n <= 10_000)
 WIDEST, MOST_PRODUCTS = 512, 2**25  # of the embedding, and in all the classes' covariances
-UNSEEN = -1e4  # the bias of a class that no client reported
 
 
 @dataclass
@@ -94,16 +92,13 @@ class VirtualEmbeddings(Term):
         products = embeddings[:, :, None] * embeddings[:, None]
         return {"mean": embeddings, "products": products.flatten(1)}
 
-    def finish(self, means: Tensors, rng: np.random.Generator) -> Tensors:
+    def finish(self, means: Tensors, rng: np.random.Generator, fit: FitHead) -> Tensors:
         known = ~means["mean"].isnan().any(1)
-        (classes, width), mean = means["mean"].shape, means["mean"][known].double()[:, None]
+        width, mean = means["mean"].shape[1], means["mean"][known].double()[:, None]
         products = means["products"][known].double().unflatten(1, (width, width))
         variances, axes = torch.linalg.eigh(products - mean.mT @ mean)
         # The symmetric root. Rounding or noise can leave a variance below zero.
         root = axes * variances.clamp_min(0).sqrt()[:, None] @ axes.mT
         drawn = mean + torch.from_numpy(rng.standard_normal((len(mean), self.draws, width))) @ root
         labels = known.nonzero()[:, 0].repeat_interleave(self.draws)
-        logits = fit_probe(drawn.flatten(0, 1).float(), labels, classes)
-        bias = logits(torch.zeros(1, width))[0]  # the fit is affine, so this reads it off
-        weight = (logits(torch.eye(width)) - bias).T.nan_to_num()
-        return {"head.weight": weight, "head.bias": torch.where(known, bias, UNSEEN)}
+        return fit(drawn.flatten(0, 1).float(), labels)

@@ -66,8 +66,9 @@ class MetricLearning(Term):
         # Copies, since a loss may move its parameters out of the model's flat vector.
         trained = {name: each.clone() for name, each in zip(self._names, self.module, strict=True)}
         value = self._value(step.embeddings, step.labels, trained)
-        for part in map(vars, self._criterion.modules()):  # it may keep a part of this step's graph
-            part |= {name: x.detach() for name, x in part.items() if isinstance(x, Tensor)}
+        for part in self._criterion.modules():  # it may keep a piece of this step's graph
+            kept = {name: x for name, x in vars(part).items() if isinstance(x, Tensor)}
+            vars(part).update({name: x.detach() for name, x in kept.items()})
         # With nothing to compare, a few of the losses give a zero that has no gradient.
         return value + 0 * step.embeddings.sum()
 
@@ -80,7 +81,7 @@ class MetricLearning(Term):
     def _make(self, classes: int, width: int) -> None:
         sizes = {"num_classes": classes, "embedding_size": width}
         self._criterion = _made(self.criterion, self.criterion_settings, sizes)
-        self._miner = self.miner and _made(self.miner, self.miner_settings, sizes)
+        self._miner = _made(self.miner, self.miner_settings, sizes) if self.miner else None
 
 
 class _Parameters(nn.ParameterList):

@@ -13,6 +13,7 @@ from fedquad_flwr.objectives import Quadruplets
 from fedquad_flwr.tensors import Tensors
 
 PERSONAL = "personal"  # weights under this prefix in a client's state are its personal model's
+FitHead = Callable[[Tensor, Tensor], Tensors]
 
 
 class View(NamedTuple):
@@ -202,10 +203,11 @@ class Term:
         """On clients, after the last round: a row for each of these images, for `finish`."""
         return {}
 
-    def finish(self, means: Tensors, rng: np.random.Generator) -> Tensors:
+    def finish(self, means: Tensors, rng: np.random.Generator, fit: FitHead) -> Tensors:
         """On the server: tensors of the final network to replace, by name, such as `head.weight`.
 
-        `means` has each of `describe`'s names, averaged by class. Real sites refuse such a term.
+        `means` has each of `describe`'s names, averaged by class. `fit(embeddings, labels)` gives
+        the tensors of a head by logistic regression. Real sites refuse such a term.
         """
         return {}
 

@@ -1,5 +1,7 @@
 """What methods do at the server, against their papers' formulas on the clients' own models."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from fedquad_flwr.client import answers
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.evaluation.embed import embed
+from fedquad_flwr.federation.final_steps import fit_head
 from fedquad_flwr.methods import Extrapolation, NormalisedAveraging, ServerRound, VirtualEmbeddings
 from fedquad_flwr.seeds import generator
 
@@ -121,7 +124,8 @@ def test_ccvr_fits_the_head_to_draws_from_the_pooled_gaussians(federation):
 def test_ccvr_never_predicts_a_class_that_nobody_reported():
     mean = torch.tensor([[1.0, 0], [torch.nan] * 2, [-1, 0]])
     products = (mean[:, :, None] * mean[:, None] + torch.diag(torch.tensor([0.1, -0.1]))).flatten(1)
-    head = VirtualEmbeddings(50).finish({"mean": mean, "products": products}, generator(0, "test"))
+    means, fit = {"mean": mean, "products": products}, partial(fit_head, classes=3)
+    head = VirtualEmbeddings(50).finish(means, generator(0, "test"), fit)
     logits = torch.tensor([[3.0, 1], [-3, 1]]) @ head["head.weight"].T + head["head.bias"]
     assert logits.isfinite().all() and logits.argmax(1).tolist() == [0, 2]
 
