@@ -8,7 +8,6 @@ import math
 import os
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
 GRID = 2**24  # the most that one unit can move a sum, in the grid's steps
 # A unit's part is clipped to this share of that. The rest is room for rounding.
@@ -66,9 +65,8 @@ def poisson_sample(count: int, rate: float) -> np.ndarray:
 
 
 def secret_bits(count: int) -> np.ndarray:
-    """Words of 64 bits, from ChaCha20 under a new key from the operating system."""
-    stream = Cipher(algorithms.ChaCha20(os.urandom(32), bytes(16)), None).encryptor()
-    return np.frombuffer(stream.update(bytes(8 * count)), np.uint64)
+    """Words of 64 bits, from the operating system's cryptographic generator."""
+    return np.frombuffer(os.urandom(8 * count), np.uint64)
 
 
 def _uniform(bits: np.ndarray) -> np.ndarray:
