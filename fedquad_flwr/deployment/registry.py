@@ -215,7 +215,16 @@ class Registry:
         roles = {c: self.role(s.name) for c, s in enumerate(self.sites) if s.train_images}
         exchange = Exchange(MOMENTS, nodes, dict.fromkeys(roles, 0), own_details=roles)
         SecureSum(exchange, self.group, {}).run()
-        return exchange.sums["moments"].numpy().astype(object)  # whose products cannot overflow
+        moments = exchange.sums["moments"].numpy().astype(object)  # whose products cannot overflow
+        for count, total, squares in moments.T:
+            if not (
+                count > 0 and total >= 0 and total**2 <= count * squares <= 255 * count * total
+            ):
+                raise FedQuadError(
+                    f"{MOMENTS.title}: a site has sent sums that no pixels can have, and the masks "
+                    "hide which"
+                )
+        return moments
 
     def _settle_calibration(self, spare: list[int]) -> None:
         """Choose whether the sites hold out a tenth, which would be `spare` images at each."""

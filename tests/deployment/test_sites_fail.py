@@ -265,3 +265,14 @@ def test_a_quorum_of_the_sites_can_resume(near, root):
     near.nodes["east"].online = False
     near.resume("rounds=2 faults.connect_timeout=0.01")
     assert near.lines()[1]["clients"] == [1, 2]
+
+
+@pytest.mark.parametrize("row", range(3))
+def test_moments_that_no_pixels_have_stop_the_run(near, root, row):
+    def falsify(task, reply):
+        if task.kind == "moments":
+            reply.tensors["moments"][row] *= -100
+
+    near.connect_all(root).nodes["east"].tamper = falsify
+    with pytest.raises(FedQuadError, match="sums that no pixels can have"):
+        near.run("clients=3 rounds=1")

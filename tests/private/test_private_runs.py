@@ -84,7 +84,7 @@ def test_a_step_of_dp_sgd_is_opacus_step(monkeypatch):
         max_grad_norm=2,
         expected_batch_size=24,
     )
-    logits = model(network.normalised(torch.tensor(images.pixels)).contiguous())
+    logits = model(torch.empty(24, 1, 8, 8).copy_(network.normalised(torch.tensor(images.pixels))))
     torch.nn.functional.cross_entropy(logits, torch.tensor(images.labels)).backward()
     optimizer.step()
     federation.play()
