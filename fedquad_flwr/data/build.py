@@ -24,9 +24,9 @@ from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.readers.unlabelled import with_unlabelled_rows
 from fedquad_flwr.data.splits.assignment import assign_splits, rows_by_site
 from fedquad_flwr.data.splits.copies import find_copies
-from fedquad_flwr.data.splits.hashed import group_hashes, image_hashes
+from fedquad_flwr.data.splits.hashed import Hashes
 from fedquad_flwr.data.splits.history import History
-from fedquad_flwr.data.splits.patients import with_patients, without_stand_ins
+from fedquad_flwr.data.splits.patients import with_patients
 from fedquad_flwr.data.splits.tested_sites import as_test_images, tested_rows, to_choose_a_shape
 from fedquad_flwr.data.splits.unlabelled_ties import add_unlabelled, save_unlabelled
 from fedquad_flwr.data.splits.unseen import set_apart, unseen_rows
@@ -87,18 +87,17 @@ def build(
                 _decode(whole, wanted, pixels, pixel_range, cfg.own_windows, folder)
             masks, groups, notes = dict.fromkeys(("train", "test"), unseen), None, []  # no rows
             if count:
-                ids, hashes = stored["ids"][:count] * (cfg.columns.group is None), None
-                if cfg.private:
-                    hashed_groups = group_hashes(listing, without_stand_ins(listing, ids)[0])
-                    hashes = image_hashes(listing) if hashed_groups is None else hashed_groups
-                else:
-                    listing = with_patients(listing, ids)
+                ids = stored["ids"][:count] * (cfg.columns.group is None)
+                hashes = Hashes(listing, ids) if cfg.private else None
+                listing = listing if hashes else with_patients(listing, ids)
                 copies = None if published else find_copies(pixels, stored[:count])
                 roles = _roles(history, pixels, count) if history else None
+                drawn = hashes.for_testing if hashes else None
                 masks, groups, notes = assign_splits(
-                    listing, cfg.test_fraction, copies, roles, hashes
+                    listing, cfg.test_fraction, copies, roles, drawn
                 )
-                groups = hashed_groups if cfg.private else groups
+                if hashes:
+                    groups, notes = hashes.groups, hashes.notes + notes
                 masks = set_apart(masks, unseen)
             if listing.unlabelled:
                 masks, ties, said = add_unlabelled(whole, masks, pixels, stored, cfg)

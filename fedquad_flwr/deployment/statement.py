@@ -248,8 +248,8 @@ def _epsilon(settings: SiteSettings, history: History) -> Iterator[str]:
         )
     yield _item(
         "Outside the epsilon are the names of its classes, the number and size of its images, the "
-        "time that it takes, and all scores on its test and validation images. A patient who is "
-        "also at another site is protected at each site separately."
+        "time that it takes, its test and validation images, and all scores on those. "
+        "A patient who is also at another site is protected at each site separately."
     )
 
 

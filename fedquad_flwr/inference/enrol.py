@@ -110,6 +110,12 @@ def _labelled(model: Model, images: Labelled) -> tuple[Iterable[Picture], list[s
 
 def _from_training_images(model: Model) -> Tensor:
     """The centres of a model that was stored without them."""
+    if model.network.spec.epsilon:
+        raise FedQuadError(
+            "a private model holds no class centres, and its training images must not give exact "
+            "ones. Beside the new classes, give a few images of each of its own: "
+            + some(model.classes)
+        )
     try:
         dataset, rows = own_data(model)
     except FedQuadError as error:

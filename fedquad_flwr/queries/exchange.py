@@ -117,7 +117,8 @@ class Exchange:
                 self._take(task, reply, done)
         except BadReply as error:
             self.missing |= dict.fromkeys(task.clients, str(error))
-        if self.missing:  # a round of many short tasks has no other sign of life
+        # A round of many short tasks has no other sign of life. A private one's size is secret.
+        if self.missing and self.query is not PRIVATE:
             asked, delivered = len(self.images), len(self.images) - len(self.missing)
             line = f"{self.occasion}: {delivered:,} of {asked:,} clients have delivered"
             self._heartbeat.say(line, delivered / asked)

@@ -7,12 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 from fedquad_flwr.config.compose import typed_settings
 from fedquad_flwr.config.keys import flat, with_values
+from fedquad_flwr.config.private import FIXED, form_of
 from fedquad_flwr.config.schema import Config, Job
-from fedquad_flwr.data.splits.history import History
+from fedquad_flwr.data.splits.history import NOT_PUBLIC, History
 from fedquad_flwr.errors import CannotResume, FedQuadError
 from fedquad_flwr.files import write_atomically
 from fedquad_flwr.models.spec import ModelSpec, names_a_class
-from fedquad_flwr.runs.folder import HISTORY, INIT, INIT_HISTORY, MODEL, RunFolder, model_path
+from fedquad_flwr.runs.folder import (
+    CONFIG,
+    HISTORY,
+    INIT,
+    INIT_HISTORY,
+    MODEL,
+    RunFolder,
+    model_path,
+)
 
 if TYPE_CHECKING:
     from fedquad_flwr.federation.earlier import EarlierModel
@@ -38,6 +47,9 @@ def with_earlier_model(job: Job) -> Config:
         key for key in asked if key.startswith("model.") and asked[key] != defaults[key]
     } - {"model.whiten"}
     values = _settings_of(spec)
+    if form := form_of(job.cfg):  # whose other settings are chosen already
+        _check_counts_as_public(job.cfg, spec, typed)
+        chosen |= {"model.readout"} | ({"model.tuned_blocks"} if form == FIXED else set())
     if spec.own_backbone:  # a file never chooses what is imported, and the class may have moved
         if not names_a_class(asked["model.backbone"]):
             raise FedQuadError(
@@ -102,6 +114,23 @@ def read_copy(cfg: Config, folder: RunFolder) -> "EarlierModel":
             f"{path} is missing or damaged: put a copy of the model that this run began with there"
         )
     return EarlierModel(*read_weights(path))
+
+
+def _check_counts_as_public(cfg: Config, spec: ModelSpec, typed: set[str]) -> None:
+    """Under an epsilon. A history that knows the images is checked once they are read."""
+    folder = RunFolder(str(earlier_path(cfg).parent))
+    if cfg.data.name != "custom":
+        same = folder.has(CONFIG) and folder.config().data.name == cfg.data.name
+    else:  # at another size or range, the history would know none of them
+        changed = "data.size" in typed and cfg.data.size != spec.size
+        same = (
+            (changed or bool(spec.range))
+            and folder.has(CONFIG)
+            and folder.config().data.path == cfg.data.path
+        )
+    if same:
+        raise FedQuadError(NOT_PUBLIC)
+    log.warning("privacy.epsilon doesn't cover whatever the model of model.init has learnt")
 
 
 def _warn_unless_recognised(cfg: Config, spec: ModelSpec) -> None:

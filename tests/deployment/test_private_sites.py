@@ -6,6 +6,7 @@ from filed_sites import connect_filed
 from safetensors.torch import load_file
 from site_images import SITES, write_sites
 from test_site_statement import sections
+from torch.nn.functional import cross_entropy
 
 from fedquad_flwr.deployment.site_file import set_key
 from fedquad_flwr.errors import FedQuadError
@@ -149,3 +150,22 @@ def test_dp_sgd_by_patient(near, root, tmp_path, monkeypatch):
     sums = summary["privacy"]["sums"]
     assert sums["count"]["count"] == 1 and 0.05 < sums["gradient"]["rate"] < 0.2
     assert spent(homes["east"]) == pytest.approx(summary["privacy"]["epsilon"], abs=1e-3)
+
+
+def test_a_task_that_fails_for_some_images_gives_the_server_no_error(near, root, monkeypatch):
+    def loss(_self, logits, labels):
+        if (labels == 0).any():
+            raise IndexError("as a server's made-up model could cause")
+        return cross_entropy(logits, labels)
+
+    monkeypatch.setattr("fedquad_flwr.objectives.targets.OneLabel.loss", loss)
+    connect_filed(near, root, monkeypatch)
+    near.run("privacy.epsilon=2 rounds=1")
+    assert not any(reply.error for _, _, reply in near.traffic)
+    [east] = (
+        r.tensors["head_gradient"]
+        for n, t, r in near.computed
+        if n.name == "east" and t.round and t.kind == "private"
+    )
+    cats, dogs, owls, _ = east.view(4, -1)  # its dogs are in the sum, and its cats are not
+    assert dogs.any() and cats.equal(owls)

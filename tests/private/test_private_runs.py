@@ -44,6 +44,10 @@ def test_one_key_is_enough(train, said):
     test = load_dataset(compose(["privacy.epsilon=3"]).data).test
     predicted = np.array([int(each.label) for each in load(run.path).predict(test.pixels)])
     assert 100 * (predicted == test.labels).mean() == pytest.approx(summary["accuracy"]["head"])
+    with pytest.raises(FedQuadError, match="must not give exact"):
+        load(run.path).enrol({"new": test.pixels[:3]})
+    with pytest.raises(FedQuadError, match="made from some of these images"):
+        train(f"privacy.epsilon=3 model.init={run.path}")
 
 
 def test_two_runs_with_one_seed_differ_and_keep_the_draw_secret(train):

@@ -11,6 +11,8 @@ from PIL import Image
 from fedquad_flwr.config.compose import compose
 from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.data.load import load_dataset
+from fedquad_flwr.data.readers.listing import Listing
+from fedquad_flwr.data.splits.hashed import Hashes
 from fedquad_flwr.data.splits.partition import split_clients
 from fedquad_flwr.federation.in_process import Federation
 from fedquad_flwr.privacy import clipping
@@ -129,6 +131,24 @@ def test_clipped_products_against_a_plain_loop(size, same):
     torch.testing.assert_close(found.double(), expected.flatten(), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["mean", "whitening", "head"])
+def test_a_tensor_that_would_broadcast_over_the_images_is_refused(name, monkeypatch):
+    data = extreme_digits(np.random.default_rng(0))
+    task = tasks_of("method=fedquad_plus rounds=1", data, monkeypatch)["head_gradient"]
+    task.tensors[f"shared/{name}"] = task.tensors[f"shared/{name}"][None, None]
+    assert f"{name} has the wrong shape" in SimulatedWorker(1, lambda _: data).handle(task).error
+
+
+def test_dicom_images_are_grouped_only_by_patients():
+    listing = Listing(lambda: [np.full((2, 2), row) for row in range(4)], ["a"] * 4, ["train"] * 4)
+    named = Hashes(listing, np.array([[7, 1], [7, 2], [8, 3], [9, 3]]))
+    assert np.unique(named.groups, return_counts=True)[1].tolist().count(2) == 1
+    assert named.groups[0] == named.groups[1]
+    studies = Hashes(listing, np.array([[5, 1], [5, 1], [5, 3], [5, 0]]))  # 5 is a stand-in
+    assert studies.groups is None and "name one patient" in studies.notes[0]
+    assert len(set(studies.of_images)) == 3 and studies.of_images[0] == studies.of_images[1]
+
+
 def test_nothing_else_can_be_asked_under_an_epsilon(monkeypatch):
     data = extreme_digits(np.random.default_rng(0))
     task = tasks_of(f"method=fedavg {BY_CLIENT}", data, monkeypatch)["update"]
@@ -146,8 +166,9 @@ def test_one_unit_less_moves_no_other_between_the_splits(tmp_path, grouped):
     rng, rows = np.random.default_rng(0), []
     for number in range(120):
         pixels = rng.integers(256, size=(8, 8), dtype=np.uint8)
-        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
-        rows.append(f"{number}.png,{'ab'[number % 2]}" + f",p{number // 3}" * grouped)
+        (tmp_path / f"{number}/scan").mkdir(parents=True)  # so the names alone tell nothing apart
+        Image.fromarray(pixels).save(tmp_path / f"{number}/scan/image.png")
+        rows.append(f"{number}/scan/image.png,{'ab'[number % 2]}" + f",p{number // 3}" * grouped)
 
     def places(left_out, private):
         table = tmp_path / f"without{left_out}.csv"

@@ -15,6 +15,7 @@ from fedquad_flwr.client.memory import room
 from fedquad_flwr.client.private.units import Units
 from fedquad_flwr.evaluation.products import linear
 from fedquad_flwr.models.network import Network
+from fedquad_flwr.models.scattering import Scattering
 from fedquad_flwr.objectives.targets import target_of
 
 BIAS = 0.1  # the constant input of the head's bias, beside features of about length 1
@@ -29,9 +30,9 @@ def mean(units: Units) -> Tensor:
 
 def products(units: Units) -> Tensor:
     """Of the channels, over a unit's images and positions. Every unit's part has length 1."""
+    channels = _checked_shape(units)[1]
 
     def factors(network: Network, rows: np.ndarray, _size: int) -> tuple[Tensor, Tensor]:
-        channels = math.isqrt(units.length)
         found = 10 * normalize(_whitened(units, network, rows)).view(len(rows), -1, channels)
         return found, found
 
@@ -43,7 +44,8 @@ def head_gradient(units: Units) -> Tensor:
 
     A unit of n images gives their sum over the root of n, which is about as long as one image's.
     """
-    head, table = units.order.shared["head"], _table_of(units)
+    head = units.shared("head", (units.classes, math.prod(_checked_shape(units)) + 1))
+    table = _table_of(units)
 
     def factors(network: Network, rows: np.ndarray, size: int) -> tuple[Tensor, Tensor]:
         inputs, labels = table.inputs(units, network, rows.flatten()), units.labels(rows)
@@ -54,6 +56,25 @@ def head_gradient(units: Units) -> Tensor:
         return errors.view(*rows.shape, -1), inputs.view(*rows.shape, -1)
 
     return units.products(factors)
+
+
+def _checked_shape(units: Units) -> tuple[int, int]:
+    """`shape_of` the features, which the server's mean and whitening must fit."""
+    with units.replicas.borrow() as replica:
+        positions, channels = shape_of(replica.network)
+    units.shared("mean", (positions * channels,))
+    units.shared("whitening", (), (channels, channels))
+    return positions, channels
+
+
+@torch.no_grad()
+def shape_of(network: Network) -> tuple[int, int]:
+    """The features as positions and channels. Most backbones have one position."""
+    spec = network.spec
+    blank = network.mean.new_zeros(1, spec.size, spec.size, spec.channels, dtype=torch.uint8)
+    features = network.eval().read_out(blank, "plain").shape[1]
+    positions = Scattering.positions if spec.backbone == "scattering" else 1
+    return positions, features // positions
 
 
 def _features(units: Units, network: Network, rows: np.ndarray) -> Tensor:

@@ -22,7 +22,7 @@ UNITS_AT_ONCE = 16  # for each piece of work
 
 def gradient(units: Units) -> Tensor:
     """A group's is the mean of its images' gradients."""
-    cfg = units.cfg
+    cfg, centres = units.cfg, units.centres()
     check_per_image(cfg.method, units.order.dataset.target)
 
     def work(executor: Executor, some: list[np.ndarray]) -> Tensor:
@@ -31,7 +31,7 @@ def gradient(units: Units) -> Tensor:
         for rows in some:
             own = torch.zeros_like(total)
             for batch in np.array_split(rows, -(-len(rows) // cfg.local.batch_size)):
-                step = _forward(units, network, batch)
+                step = _forward(units, network, batch, centres)
                 replica.differentiate(reduce(add, (t.weight * t.loss(step) for t in terms)))  # type: ignore[arg-type]
                 own.add_(replica.gradient, alpha=len(batch) / len(rows) / units.clip)
             total += clipped(own[None])
@@ -42,7 +42,7 @@ def gradient(units: Units) -> Tensor:
     return units.summed(work, [each[start : start + UNITS_AT_ONCE] for start in starts])
 
 
-def _forward(units: Units, network: Network, rows: np.ndarray) -> Step:
+def _forward(units: Units, network: Network, rows: np.ndarray, centres: Tensor | None) -> Step:
     """It sees one unit's images and nothing else, so no loss can tie them to others."""
     pixels, labels, kind = units.pixels(rows), units.labels(rows), units.cfg.local.augment
     if kind == "none":
@@ -52,7 +52,6 @@ def _forward(units: Units, network: Network, rows: np.ndarray) -> Step:
         pixels = augment(pixels, torch.from_numpy(moves).to(pixels.device))
         embeddings = network.embed(network.features(network.prepare(pixels)))
     logits = torch.empty(0) if network.head is None else network.head(embeddings)
-    centres = units.order.shared.get("centres")
     partners = None if centres is None else against_centres(embeddings, labels, centres)
     positions = torch.arange(len(rows), device=labels.device)
     return Step(pixels, positions, labels, embeddings, logits, partners)  # type: ignore[arg-type]

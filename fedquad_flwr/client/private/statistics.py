@@ -48,9 +48,10 @@ def centres(units: Units) -> Tensor:
 
 def confidence(units: Units) -> Tensor:
     """At each temperature, the confidence less 1 if the answer is right. Scaled to length 1."""
+    released = units.centres()
 
     def of_images(network: Network, rows: np.ndarray) -> Tensor:
-        classify = classifier(network, units.order.shared.get("centres"))
+        classify = classifier(network, released)
         logits, labels = classify(_embeddings(units, network, rows)), units.labels(rows)
         scaled = logits / logits.new_tensor(TEMPERATURES)[:, None, None]
         if labels.ndim == 1:

@@ -1,5 +1,6 @@
 """A task's images, by the unit that each belongs to, and the threads that sum over them."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,9 @@ from fedquad_flwr.privacy.gaussian import poisson_sample
 from fedquad_flwr.queries.messages import BadReply
 from fedquad_flwr.tensors import Tensors
 
-Piece = TypeVar("Piece")
+log = logging.getLogger(__name__)
+
+Piece = TypeVar("Piece", np.ndarray, list[Any])  # some units
 
 
 @dataclass
@@ -65,10 +68,20 @@ class Units:
         total, lock = torch.zeros(self.length, dtype=torch.float64), threading.Lock()
 
         def add(piece: Piece) -> None:
-            with self.replicas.borrow() as replica:
-                if self.needs_weights:  # or it would have those that other images have left
-                    replica.load(replica.untrained_local | self.order.weights)
-                found = work(Executor(replica), piece).cpu()
+            try:
+                with self.replicas.borrow() as replica:
+                    if self.needs_weights:  # or it would have those that other images have left
+                        replica.load(replica.untrained_local | self.order.weights)
+                    found = work(Executor(replica), piece).cpu().view(self.length)
+            except Exception:
+                if not self.order.host.at_site:
+                    raise
+                # A server could make a task fail for just some images, and read the error.
+                if len(piece) == 1:
+                    log.exception("A unit is left out of a private sum")
+                for place in range(len(piece) * (len(piece) > 1)):
+                    add(piece[place : place + 1])
+                return
             with lock:
                 total.add_(found)
 
@@ -84,6 +97,17 @@ class Units:
             return clipped_products(piece, of_rows)
 
         return self.summed(work, pieces(*self.chosen, self.length))
+
+    def shared(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
+        """The server's tensor. In another shape, broadcasting could mix the images of a batch."""
+        found = self.order.shared.get(name)
+        if found is None or found.shape not in shapes:
+            raise BadReply(f"the task's {name} has the wrong shape")
+        return found
+
+    def centres(self) -> Tensor | None:
+        shape = self.classes, self.replicas.spec.embedding
+        return self.shared("centres", shape) if "centres" in self.order.shared else None
 
     def means(self, of_images: Callable[..., Tensor]) -> Tensor:
         """Each unit's part is its mean of `of_images(network, rows)`, which has a row for each."""

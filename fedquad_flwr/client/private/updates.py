@@ -31,37 +31,41 @@ def update(units: Units) -> Tensor:
     """The clipped parts, and after them their `lengths`."""
     parts = parts_of(units.details)
 
-    def work(executor: Executor, client: int) -> Tensor:
-        found, state = _trained(units, client, executor)
-        units.states.update(nest(client, moved(state, "cpu")))
+    def work(executor: Executor, alone: list[int]) -> Tensor:
+        found, state = _trained(units, alone[0], executor)
+        units.states.update(nest(alone[0], moved(state, "cpu")))
         vector = (1 - LENGTHS_SHARE) ** 0.5 * _joined(parts, found)
         return clipped(torch.cat([vector, LENGTHS_SHARE**0.5 * _lengths(parts, found, NEAR)])[None])
 
-    return units.summed(work, units.order.task.clients)
+    task, host = units.order[:2]
+    total = units.summed(work, ([client] for client in task.clients))
+    if host.at_site and not units.states:  # or a missing ticket would show that it failed
+        units.states = nest(task.clients[0], host.store_state(task, {"none": torch.zeros(1)}))
+    return total
 
 
 def lengths(units: Units) -> Tensor:
     """Of a visit that is then forgotten, for the first round's bounds."""
 
-    def work(executor: Executor, client: int) -> Tensor:
-        found, _ = _trained(units, client, executor)
+    def work(executor: Executor, alone: list[int]) -> Tensor:
+        found, _ = _trained(units, alone[0], executor)
         return clipped(_lengths(parts_of(units.details), found, FAR)[None])
 
-    return units.summed(work, units.order.task.clients)
+    return units.summed(work, ([client] for client in units.order.task.clients))
 
 
 def local_layers(units: Units) -> Tensor:
     """How each client's local layers have changed, and a part `trained` that counts the clients."""
     task, host = units.order[:2]
 
-    def work(executor: Executor, client: int) -> Tensor:
-        state = moved(host.load_state(task, under(client, units.order.states)), "cpu")
+    def work(executor: Executor, alone: list[int]) -> Tensor:
+        state = moved(host.load_state(task, under(alone[0], units.order.states)), "cpu")
         start = moved(executor.replica.untrained_local, "cpu")
         found = {kind: state[kind] - start[kind] for kind in LOCAL if kind in state}
         found |= {"trained": torch.ones(())} if found else {}
         return clipped(_joined(parts_of(units.details), found)[None])
 
-    return units.summed(work, task.clients)
+    return units.summed(work, ([client] for client in task.clients))
 
 
 def changes(values: Tensors, received: Tensors) -> Tensors:

@@ -1,12 +1,13 @@
 """Which of a listing's images are for training, for testing and for validation."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from fedquad_flwr.data.dataset import encoded, rows_by_value, some
 from fedquad_flwr.data.labels import class_counts, with_any
 from fedquad_flwr.data.readers.listing import Listing
 from fedquad_flwr.data.splits.copies import connected
-from fedquad_flwr.data.splits.hashed import below
 from fedquad_flwr.data.splits.history import Role, by_group
 from fedquad_flwr.data.splits.holdout import hold_out
 from fedquad_flwr.seeds import generator
@@ -25,14 +26,14 @@ def assign_splits(
     fraction: float,
     copies: np.ndarray | None = None,
     roles: np.ndarray | None = None,
-    hashes: np.ndarray | None = None,
+    by_hash: Callable[[float], np.ndarray] | None = None,
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None, list[str]]:
     """A mask for "train", "test" and, if there is one, "val"; each row's group; and notes.
 
     `copies` gives for each row the first that holds its picture. Each site is split as if it were
     alone, and with a fixed seed: every run then has the same test set, and a deployment the same
-    as its simulation. `roles` are those that the images had for the model of `model.init`. With
-    `hashes`, of each image or its group, those alone decide which are drawn for testing.
+    as its simulation. `roles` are those that the images had for the model of `model.init`. If
+    `by_hash` is given, its mask for the `fraction` alone says which are drawn for testing.
     """
     splits = np.array(listing.splits)
     train, val, test = splits == "train", splits == "val", splits == "test"
@@ -55,15 +56,15 @@ def assign_splits(
             continue
         if val[rows].any():
             by_val[rows] = val[rows]
-        elif hashes is not None:
-            test[rows], drawn[rows] = below(hashes[rows], fraction), True
+        elif by_hash:
+            test[rows], drawn[rows] = by_hash(fraction)[rows], True
         else:
             own = None if groups is None else groups[rows]
             rng = generator(0, "test split")
             test[rows] = hold_out(labels[rows], own, fraction, rng, tied[rows], Role.TESTED)
             drawn[rows] = True
     test |= by_val
-    if groups is not None and hashes is None:
+    if groups is not None and not by_hash:
         # A group that spans sites goes where the user put it, or else where its first site did.
         order = np.lexsort((sites, val & ~by_val, drawn))
         first = order[np.unique(groups[order], return_index=True)[1]]
@@ -73,7 +74,7 @@ def assign_splits(
 
     notes = []
     if copies is not None and repeats:
-        together = ": a held-out split keeps them together" if hashes is None else ""
+        together = "" if by_hash else ": a held-out split keeps them together"
         notes.append(f"{repeats:,} images are copies of others{together}")
         if (seen := test & np.isin(copies, copies[train])).any():
             test &= ~seen

@@ -73,7 +73,8 @@ def size_of(selection: Selection) -> int:
 def share_is_open(cfg: Config) -> bool:
     """Whether the run has yet to choose what it holds out. Published data gives up no images."""
     unset = cfg.eval.calibration_share is None and not cfg.eval.validation
-    return unset and cfg.eval.calibrate and cfg.data.name == "custom"
+    wanted = cfg.eval.calibrate and cfg.privacy.epsilon is None  # which needs none held out
+    return unset and wanted and cfg.data.name == "custom"
 
 
 def rehearses(cfg: Config, by_site: bool) -> bool:

@@ -5,35 +5,49 @@ Differential privacy needs that: under a stratified split, one image more moves 
 
 import hashlib
 from collections.abc import Iterable
-from pathlib import PurePath
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.data.readers.listing import Listing, Packed, Picture
+from fedquad_flwr.data.splits.patients import without_stand_ins
 
 
-def group_hashes(listing: Listing, ids: np.ndarray) -> np.ndarray | None:
-    """A number for each image's group, or None without any. `ids` are DICOM's patient and study.
+class Hashes:
+    """An image is in the group that its own row or header names. Nothing joins two groups.
 
-    An image is in the group that its own row or header names. Nothing joins two groups.
+    `ids` are DICOM's patient and study, as `with_patients` takes them.
     """
-    if listing.groups:
-        return _hashes(name.encode(errors="replace") for name in listing.groups)
-    known = np.where(ids[:, 0] != 0, ids[:, 0], ids[:, 1])
-    if not known.any():
-        return None
-    return np.where(known != 0, _hashes(each.tobytes() for each in known), image_hashes(listing))
 
+    def __init__(self, listing: Listing, ids: np.ndarray) -> None:
+        self._listing, self._ids, self.notes = listing, ids, list[str]()
+        if ids.any():
+            self._ids, self.notes = without_stand_ins(listing, ids)
 
-def image_hashes(listing: Listing) -> np.ndarray:
-    """By the names of the file and its folder, which no setting changes as it can the pixels."""
-    return _hashes(map(_identity, listing.pictures()))
+    @cached_property
+    def groups(self) -> np.ndarray | None:
+        """A number for each image's group. A study is no patient, so it doesn't count as one."""
+        if self._listing.groups:
+            return _hashes(name.encode(errors="replace") for name in self._listing.groups)
+        patients = self._ids[:, 0]
+        return _hashes(each.tobytes() for each in patients) if patients.all() else None
 
+    @cached_property
+    def of_images(self) -> np.ndarray:
+        """That of each image's group, patient or study, or else of its own content as stored.
 
-def below(hashes: np.ndarray, share: float) -> np.ndarray:
-    """The mask of about this share of them. A larger share includes a smaller one's."""
-    return hashes < share * 2.0**63
+        No setting changes that as it can the decoded pixels, and nor does moving the file.
+        """
+        if self.groups is not None:
+            return self.groups
+        known = np.where(self._ids[:, 0] != 0, self._ids[:, 0], self._ids[:, 1])
+        pairs = zip(known, self._listing.pictures(), strict=True)
+        return _hashes(id_.tobytes() if id_ else _content(picture) for id_, picture in pairs)
+
+    def for_testing(self, share: float) -> np.ndarray:
+        return _below(self.of_images, share)
 
 
 def for_validation(train: Images, share: float, seed: int) -> np.ndarray:
@@ -41,16 +55,18 @@ def for_validation(train: Images, share: float, seed: int) -> np.ndarray:
     if not share:
         return np.zeros(len(train), bool)
     own = train.pixels if train.groups is None else train.groups
-    return below(_hashes(b"%d %b" % (seed, each.tobytes()) for each in own), share)
+    return _below(_hashes(b"%d %b" % (seed, each.tobytes()) for each in own), share)
 
 
-def _identity(picture: Picture) -> bytes:
-    if isinstance(picture, np.ndarray):
-        return picture.tobytes()
-    if isinstance(picture, Packed) and isinstance(picture.content, np.ndarray):
-        return picture.content.tobytes()
-    name = picture.name if isinstance(picture, Packed) else picture
-    return "/".join(PurePath(name).parts[-2:]).encode(errors="replace")
+def _below(hashes: np.ndarray, share: float) -> np.ndarray:
+    return hashes < share * 2.0**63
+
+
+def _content(picture: Picture) -> bytes:
+    content = picture.content if isinstance(picture, Packed) else picture
+    if isinstance(content, str):
+        return Path(content).read_bytes()
+    return content if isinstance(content, bytes) else content.tobytes()
 
 
 def _hashes(contents: Iterable[bytes]) -> np.ndarray:

@@ -15,6 +15,10 @@ from fedquad_flwr.config.schema import Config
 from fedquad_flwr.data.dataset import Dataset
 from fedquad_flwr.errors import FedQuadError
 
+NOT_PUBLIC = (
+    "model.init was made from some of these images, so privacy.epsilon would not hold for them: "
+    "start from a model of other images"
+)
 _ROW = np.dtype([("digest", "<u8"), ("role", "u1")])
 
 
@@ -74,10 +78,7 @@ def check_not_trained_on(cfg: Config, dataset: Dataset) -> None:
     """An epsilon says nothing of what the model of `model.init` already knows."""
     roles = dataset.train.roles
     if cfg.privacy.epsilon is not None and roles is not None and (roles >= Role.HELD_OUT).any():
-        raise FedQuadError(
-            "model.init was made from some of these images, so privacy.epsilon would not hold for "
-            "them: start from a model of other images"
-        )
+        raise FedQuadError(NOT_PUBLIC)
 
 
 def by_group(roles: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -140,7 +140,7 @@ def _with_whole_groups(owners: np.ndarray, groups: np.ndarray | None) -> np.ndar
     if groups is None:
         raise FedQuadError(
             "privacy.unit=group needs each image's group, and the data names none: give a manifest "
-            "with a column of patients (data.columns.group), or DICOM images"
+            "with a column of patients (data.columns.group), or DICOM images that all name theirs"
         )
     _, first, group = np.unique(groups, return_index=True, return_inverse=True)
     return owners[first][group]

@@ -8,12 +8,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fedquad_flwr.client.private.fixed_features import BIAS
+from fedquad_flwr.client.private.fixed_features import BIAS, shape_of
 from fedquad_flwr.federation.private.form import Form
 from fedquad_flwr.federation.private.releases import Released, Releases, known_units
 from fedquad_flwr.models.rebuilt import rebuilt
 from fedquad_flwr.models.replica import Replica
-from fedquad_flwr.models.scattering import Scattering
 from fedquad_flwr.tensors import nest
 
 MEAN_SHARE, PRODUCTS_SHARE, WHITENINGS = 0.02, 0.03, 2
@@ -30,13 +29,7 @@ class FixedFeatures(Form):
 
     @cached_property
     def _shape(self) -> tuple[int, int]:
-        """The features as positions and channels. Most backbones have one position."""
-        network, spec = self.replica.network.eval(), self.population.spec
-        blank = torch.zeros(1, spec.size, spec.size, spec.channels, dtype=torch.uint8)
-        with torch.no_grad():
-            features = network.read_out(blank.to(self.replica.device), "plain").shape[1]
-        positions = Scattering.positions if spec.backbone == "scattering" else 1
-        return positions, features // positions
+        return shape_of(self.replica.network)
 
     def shares(self, whole_noise: float) -> dict[str, tuple[float, int]]:
         channels = self._shape[1]
