@@ -122,7 +122,7 @@ def classes_of(kind: str) -> dict[str, type]:
     try:
         members = vars(import_module(f"{LIBRARY}.{kind}"))
     except ImportError as error:
-        raise ValueError("it needs pip install 'fedquad[metric-learning]'") from error
+        raise ValueError('it needs an extra: pip install ".[metric-learning]"') from error
     return {
         name: each
         for name, each in members.items()

@@ -98,7 +98,7 @@ class _Run:
         self.lines: list[dict[str, Any]] = []
         earlier = folder.summary()
         lasting = earlier.keys() & {"rounds", "mode", "filled_in", "data_id", "privacy"}
-        self.facts = {"privacy": None} | {key: earlier[key] for key in lasting}
+        self.facts: dict[str, Any] = {"privacy": None} | {key: earlier[key] for key in lasting}
         self.finished = earlier.get("status") == "finished"
         if not earlier and not (folder.path / MODEL).exists():
             self.note_status("running")

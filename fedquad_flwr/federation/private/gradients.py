@@ -37,7 +37,7 @@ class Gradients(Form):
         if any(term.partners for term in build_terms(cfg.method)):
             sent["shared/centres"] = self._centres()
         found = releases.ask(self.statistic, len(parameters), sent, round_, round_)
-        moved = self.descend(parameters, found.mean * cfg.privacy.clip, round_)
+        moved = self.descend(parameters, found.mean * (cfg.privacy.clip or 1), round_)
         state.weights = state.weights | {"parameters": moved}
 
     def _centres(self) -> Tensor:
