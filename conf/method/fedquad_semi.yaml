@@ -6,9 +6,9 @@ defaults:
 
 method:
   name: fedquad_semi
-  keep: 0.8       # the share of a client's unlabelled images that get the teacher's label
+  keep: 0.7       # the share of a client's unlabelled images that get the teacher's label
   momentum: 0.9   # of the teacher, for each round
-  warm_up: 0.6    # of the rounds, over which that share grows from 0
+  warm_up: 0.5    # the share of the rounds on the labelled images alone
   terms:
     teacher:
       type: PseudoLabels
@@ -18,6 +18,4 @@ method:
 data:
   unlabelled: true
 local:
-  epochs: 2
-  batch_size: 32
-  lr: 0.0015
+  batch_size: 64

@@ -56,7 +56,7 @@ def with_guesses(
         return replica.network.head(embed(replica.network, store.pixels, unlabelled)).cpu()
 
     [term] = (term for term in terms if overrides(term, "guess"))
-    guesses = term.guess(logits_under, shared, rounds)
+    guesses = term.guess(logits_under, torch.from_numpy(labels), shared, rounds)
     found = np.full(len(unlabelled), NO_LABEL) if guesses is None else guesses.numpy()
     kept = found != NO_LABEL
     rows = np.append(labelled, unlabelled[kept])

@@ -12,6 +12,8 @@ from fedquad_flwr.data.labels import NO_LABEL
 from fedquad_flwr.methods.term import Term
 from fedquad_flwr.tensors import Tensors, nest, under
 
+ALIGNMENTS = 2  # times that the guesses are scaled toward the client's mix of classes
+
 
 @dataclass
 class PseudoLabels(Term):
@@ -19,22 +21,29 @@ class PseudoLabels(Term):
 
     keep: Annotated[float, SHARE]  # the share of a client's unlabelled images that get a label
     momentum: Annotated[float, BELOW_ONE]  # of the teacher, for each round
-    warm_up: Annotated[float, SHARE]  # of the rounds, over which that share grows from 0
+    warm_up: Annotated[float, BELOW_ONE]  # the share of the rounds on the labelled images alone
     needs_head = True
     weighted = False
     replayable = True
 
     def guess(
-        self, logits_under: Callable[[Tensors], Tensor], shared: Tensors, rounds: int
+        self,
+        logits_under: Callable[[Tensors], Tensor],
+        labels: Tensor,
+        shared: Tensors,
+        rounds: int,
     ) -> Tensor | None:
-        """Each class keeps the same share of its guesses, or the easy ones would crowd it out."""
-        if not (teacher := under("teacher", shared)):
+        teacher = under("teacher", shared)
+        if not teacher or shared["teacher rounds"] < self.warm_up * rounds:
             return None
-        share = self.keep * min(1, int(shared["teacher rounds"]) / (self.warm_up * rounds))
-        confidence, guesses = logits_under(teacher).softmax(1).max(1)
+        chances = logits_under(teacher).double().softmax(1).clamp_min(1e-30)
+        # Without this, a class that the teacher favours would be guessed, and so favoured, more.
+        for _ in range(ALIGNMENTS if len(labels) else 0):
+            chances *= _class_mix(labels, chances.shape[1]) / chances.mean(0)
+            chances /= chances.sum(1, keepdim=True)
+        confidence, guesses = chances.max(1)
         ranked = confidence.argsort(descending=True, stable=True)
-        for members in [ranked[guesses[ranked] == each] for each in guesses.unique()]:
-            guesses[members[round(share * len(members)) :]] = NO_LABEL
+        guesses[ranked[round(self.keep * len(ranked)) :]] = NO_LABEL
         return guesses
 
     def follow(self, shared: Tensors, weights: Tensors) -> None:
@@ -43,3 +52,10 @@ class PseudoLabels(Term):
         past = min(self.momentum, float(rounds / (rounds + 1)))
         shared |= nest("teacher", {k: t.lerp(teacher.get(k, t), past) for k, t in weights.items()})
         shared["teacher rounds"] = rounds + 1
+
+
+def _class_mix(labels: Tensor, classes: int) -> Tensor:
+    """The labels' shares, drawn toward even ones as far as chance explains them (James-Stein)."""
+    shares = labels.bincount(minlength=classes).double() / len(labels)
+    chi_square = len(labels) * classes * (shares - 1 / classes).square().sum()
+    return shares.lerp(torch.full_like(shares, 1 / classes), min(1, (classes - 1) / chi_square))

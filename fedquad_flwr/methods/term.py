@@ -152,12 +152,16 @@ class Term:
         return None
 
     def guess(
-        self, logits_under: Callable[[Tensors], Tensor], shared: Tensors, rounds: int
+        self,
+        logits_under: Callable[[Tensors], Tensor],
+        labels: Tensor,
+        shared: Tensors,
+        rounds: int,
     ) -> Tensor | None:
         """Before a visit: a class for each of the client's unlabelled images, or -1 to skip it.
 
         All terms then take these for labels. `logits_under(weights)` gives a model's logits for
-        those images, on the CPU. `shared` and `rounds` are as a `Visit` has them.
+        those images, and `labels` are those of the client's others. Both are on the CPU.
         """
         return None
 
