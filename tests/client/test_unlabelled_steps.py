@@ -101,23 +101,27 @@ def test_their_steps_replay(method):
 
 @float64()
 def test_fedquad_semi(steps):
-    settings = ("method=fedquad_semi", "method.keep=0.8", "method.warm_up=0.4", *SGD)
-    visit = visit_of(*settings, labels=np.arange(40) % 4)
+    settings = ("method=fedquad_semi", "method.keep=0.8", "method.warm_up=0.25", *SGD)
+    known = [0] * 7 + [1, 2, 3]
+    visit = visit_of(*settings, labels=known + [3] * 30)
     teacher = Replica(initial_network(visit.replica.network.spec, 1))
     pixels = torch.from_numpy(visit.store.pixels)
     with torch.no_grad():
         teacher.network.head.weight *= 50
         teacher.network.head.bias -= teacher.network.head(teacher.network.eval()(pixels)).mean(0)
         chances = teacher.network.head(teacher.network(pixels)).softmax(1)
-    expected = {row: row % 4 for row in range(10)}
-    for label in range(4):  # after 5 of 8 rounds, the surer half of each class
-        rows = [row for row in range(10, 40) if chances[row].argmax() == label]
-        rows.sort(key=lambda row: -chances[row, label])
-        expected |= dict.fromkeys(rows[: round(len(rows) / 2)], label)
+    # The labels' counts are 7, 1, 1, 1. So chi-square is 10.8, of which chance explains 3.
+    mix = 3 / 10.8 * 0.25 + (1 - 3 / 10.8) * torch.tensor([0.7, 0.1, 0.1, 0.1])
+    chances = chances[10:]
+    for _ in range(2):
+        chances = normalize(chances * mix / chances.mean(0), p=1)
+    surest = sorted(range(30), key=lambda row: -chances[row].max())[:24]
+    expected = dict(enumerate(known)) | {10 + row: int(chances[row].argmax()) for row in surest}
     assert len({expected[row] for row in expected if row >= 10}) > 1
 
     shared = nest("teacher", teacher.weights()) | {"teacher rounds": torch.tensor(5.0)}
     given = (np.arange(10), np.arange(10, 40), build_terms(visit.cfg.method), visit.replica)
+    assert not with_guesses(visit.store, *given, shared, rounds=21).guessed  # still warming up
     rows, labels, guessed = with_guesses(visit.store, *given, shared, rounds=20)
     visit, seen = replace(visit, index=rows, given_labels=labels, guessed=guessed), []
 
