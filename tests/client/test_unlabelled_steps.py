@@ -107,7 +107,7 @@ def test_fedquad_semi(steps):
     teacher = Replica(initial_network(visit.replica.network.spec, 1))
     pixels = torch.from_numpy(visit.store.pixels)
     with torch.no_grad():
-        teacher.network.head.weight *= 50
+        teacher.network.head.weight *= 3000
         teacher.network.head.bias -= teacher.network.head(teacher.network.eval()(pixels)).mean(0)
         chances = teacher.network.head(teacher.network(pixels)).softmax(1)
     # The labels' counts are 7, 1, 1, 1. So chi-square is 10.8, of which chance explains 3.
