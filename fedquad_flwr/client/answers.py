@@ -88,9 +88,12 @@ def _to_train_on(
         labelled = labelled[order.threshold.trainable(store.labels[labelled], classes)]
     if not len(labelled) and not len(unlabelled):
         raise BadReply("all its classes are too rare to train on without cover from other sites")
-    return with_guesses(
+    chosen = with_guesses(
         store, labelled, unlabelled, terms, replica, order.shared, order.task.cfg.rounds
     )
+    if not len(chosen.rows):  # an unchanged model would hide no other site's update in a sum
+        raise BadReply("it has no label to train on, true or guessed")
+    return chosen
 
 
 def visit_of(
@@ -106,11 +109,10 @@ def visit_of(
 
     Their `labels`, of which the last may be `guessed`, take the place of the store's.
     """
-    first = (index if len(index) else rows_of(order, client)[1])[:1]
     task, host, dataset, store, weights, shared, *_ = order
     return ClientVisit(
         task.cfg, executor.replica, store, index,
-        stream_of(host, dataset, store.pixels[first], client),
+        stream_of(host, dataset, store.pixels[index[:1]], client),
         task.round, dict(weights), dict(shared), {k: store.upload(t) for k, t in kept.items()},
         recorder=executor.recorder, span=task.details.get("span", 1), given_labels=labels,
         guessed=guessed,

@@ -103,7 +103,7 @@ def _train_stage(visit: ClientVisit, stage: Stage) -> Iterator[None]:
         total.add_(loss, alpha=packed.shape[1])
 
     run = visit.replaying(take_step) if replayable else take_step
-    done, anchors = 0, max(plan.anchors, 1)
+    done, anchors = 0, plan.anchors
     for packed in plan:
         optimizer.schedule((visit.round - 1 + done * visit.span // anchors) / max(visit.rounds, 1))
         run(packed)

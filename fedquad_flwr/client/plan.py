@@ -81,8 +81,6 @@ class Plan:
 
     def __iter__(self) -> Iterator[Tensor]:
         """Each step's packed `PlannedBatch`, where the store wants its indices."""
-        if not self.anchors:
-            return
         local, rng = self.local, self.rng
         # Batches have a stream of their own, so that every method sees the same ones.
         batch_rng, partner_rng = rng("batches"), rng("partners")

@@ -10,7 +10,7 @@ from fedquad_flwr.client.store import ImageStore
 from fedquad_flwr.data.labels import NO_LABEL
 from fedquad_flwr.evaluation.embed import embed
 from fedquad_flwr.methods.term import Term, overrides
-from fedquad_flwr.methods.unlabelled import reads_labels
+from fedquad_flwr.methods.unlabelled import reads_labels, waits_for_guesses
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.tensors import Tensors
 
@@ -46,7 +46,7 @@ def with_guesses(
 ) -> Chosen:
     """The labelled rows, then those of the others that a term gives a label."""
     labels = store.labels[labelled]
-    if not len(unlabelled):
+    if not len(unlabelled) or waits_for_guesses(terms, shared, rounds):
         return Chosen(labelled, labels)
 
     @torch.no_grad()
@@ -56,8 +56,7 @@ def with_guesses(
         return replica.network.head(embed(replica.network, store.pixels, unlabelled)).cpu()
 
     [term] = (term for term in terms if overrides(term, "guess"))
-    guesses = term.guess(logits_under, torch.from_numpy(labels), shared, rounds)
-    found = np.full(len(unlabelled), NO_LABEL) if guesses is None else guesses.numpy()
+    found = term.guess(logits_under, torch.from_numpy(labels), shared).numpy()
     kept = found != NO_LABEL
     rows = np.append(labelled, unlabelled[kept])
     return Chosen(rows, np.append(labels, found[kept]), int(kept.sum()))

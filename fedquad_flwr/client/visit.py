@@ -63,7 +63,7 @@ class ClientVisit:
             self.recorder.begin(self.store.resident)
         self.label_matrix = self.hold(self.labels) if self.store.labels.ndim > 1 else None
         network = self.replica.network
-        if network.spec.frozen and not self._augmented and len(self.index):
+        if network.spec.frozen and not self._augmented:
             network.train()  # which leaves a frozen backbone in evaluation mode
             self._features = self._tabulate(network.features_of)
 

@@ -80,7 +80,7 @@ class RemoteClients(Population):
 
     def _ask_for_cover(self) -> dict[str, Any]:
         """Sites that have rare classes get the transcript, by which they check the totals."""
-        exchange = Exchange(COVER, self, self.images(self.with_images()))
+        exchange = Exchange(COVER, self, self.labelled_images(self.with_images()))
         secure = SecureSum(exchange, self.registry.group, {}, keep=True)
         secure.run()
         counts = (exchange.sums[name].numpy() for name in ("capped", "rare"))

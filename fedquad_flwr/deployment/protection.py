@@ -11,6 +11,8 @@ from fedquad_flwr.deployment.registry import Registry
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.federation.aggregators import build_aggregator
 from fedquad_flwr.federation.sampling import attending
+from fedquad_flwr.methods.build import build_terms
+from fedquad_flwr.methods.unlabelled import waits_for_guesses
 from fedquad_flwr.privacy.keys import fingerprint
 from fedquad_flwr.privacy.pins import majority
 
@@ -26,20 +28,17 @@ def check_sums_can_open(cfg: Config, registry: Registry) -> None:
             f"aggregator={cfg.aggregator} needs each site's own update, and {some(unwilling)} "
             "send theirs only into a sum. Their operators can allow it with single-updates = true"
         )
-    without = [site.name for site in sites if 0 < site.train_images == site.unlabelled_images]
-    if without and (count := sum(bool(s.train_images) for s in sites) - len(without)) < majority(
-        roster
-    ):
-        raise FedQuadError(
-            f"only {count} of the {len(roster)} sites have labels, and opening a sum by class "
-            f"takes {majority(roster)}. These have none: {some(without)}"
-        )
     sizes = np.array([site.train_images for site in sites])
-    for round_ in range(1, cfg.rounds + 1 if cfg.faults.dropout else min(cfg.rounds, 1) + 1):
-        if 0 < (count := len(attending(cfg, sizes, round_)[0])) < majority(roster):
+    waiting = waits_for_guesses(build_terms(cfg.method), {}, cfg.rounds)
+    idle = {c for c, site in enumerate(sites) if waiting and sizes[c] and not site.has_labels}
+    varies = cfg.faults.dropout or (idle and cfg.participation < 1)
+    for round_ in range(1, cfg.rounds + 1 if varies else min(cfg.rounds, 1) + 1):
+        if 0 < (count := len(set(attending(cfg, sizes, round_)[0]) - idle)) < majority(roster):
             raise FedQuadError(
                 f"round {round_} would have {count} of the {len(roster)} sites, and opening a sum "
                 f"takes {majority(roster)}: see participation, faults.dropout and data.test_sites"
+                + ". Sites without labels aren't counted"
+                * bool(idle)
             )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedquad_flwr.config.limits import MAX_CLASSES, MAX_SITES, check_count
 from fedquad_flwr.config.schema import Config
-from fedquad_flwr.data.dataset import canonical, sorted_names
+from fedquad_flwr.data.dataset import canonical, some, sorted_names
 from fedquad_flwr.data.images.pixel_range import Range, agreed_range
 from fedquad_flwr.data.splits.calibration_images import choose_share, share_is_open
 from fedquad_flwr.data.splits.tested_sites import check_names, is_named
@@ -56,6 +56,10 @@ class Member:
     key: str | None = None  # the public one, for masks
     single_updates: bool = False  # whether it lets an aggregator see its update
     unlabelled_images: int = 0  # among its training images
+
+    @property
+    def has_labels(self) -> bool:
+        return self.train_images > self.unlabelled_images
 
 
 class Registry:
@@ -205,6 +209,12 @@ class Registry:
                 f"data.test_sites leaves {len(training)} of the {len(roster)} sites to train, and "
                 f"opening a sum takes {majority(roster)}"
             )
+        without = [each["name"] for each in training if not _member(each).has_labels]
+        if without and (count := len(training) - len(without)) < majority(roster):
+            raise FedQuadError(
+                f"only {count} of the {len(roster)} sites have labels, and opening a sum by class "
+                f"takes {majority(roster)}. These have none: {some(without)}"
+            )
         return training
 
     def _moments(self) -> np.ndarray:
@@ -212,7 +222,7 @@ class Registry:
         nodes = Nodes(
             self.cfg, None, self.link, self.timeout, [(s.name, s.node) for s in self.sites]
         )
-        roles = {c: self.role(s.name) for c, s in enumerate(self.sites) if s.train_images}
+        roles = {c: self.role(s.name) for c, s in enumerate(self.sites) if s.has_labels}
         exchange = Exchange(MOMENTS, nodes, dict.fromkeys(roles, 0), own_details=roles)
         SecureSum(exchange, self.group, {}).run()
         moments = exchange.sums["moments"].numpy().astype(object)  # whose products cannot overflow

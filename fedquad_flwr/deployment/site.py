@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 PERSONAL_MODEL = "personal.safetensors"
 # A test site would add zeros to any other sum, and so lay bare what the other sites have added.
 AT_A_TEST_SITE = ("hello", "score", "store", "deal", "confirm", "reveal")
-BY_CLASS = ("read_out", "centres")
+OF_LABELLED = ("moments", "cover", "read_out", "centres")  # sums over labelled images alone
 
 
 class Site:
@@ -79,8 +79,12 @@ class Site:
         is_for_training = task.kind not in AT_A_TEST_SITE or "validation" in task.details
         if is_for_training and self.host.is_tested(task):
             raise Refusal("it is in data.test_sites, so it is only tested on")
-        if task.kind in BY_CLASS and not len(self.host.images_of(task, self.host.dataset(task), 0)):
-            raise Refusal("it has no labels, so its zeros would hide no other site's sums by class")
+        if task.kind in OF_LABELLED and not len(
+            self.host.images_of(task, self.host.dataset(task), 0)
+        ):
+            raise Refusal(
+                "it has no labels, so its zeros would hide no other site's part of this sum"
+            )
         threads = self.settings.threads or task.cfg.runtime.threads
         runtime = replace(task.cfg.runtime, threads=threads, memory=self.settings.memory)
         data = replace(task.cfg.data, name="custom")  # a site's images are never published ones

@@ -1,7 +1,7 @@
 """Who a run's clients are and how to reach them: virtual ones, or real sites."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,9 @@ class Population(Recipients):
         """For a sum by class. A client without labels is left out: its zeros would hide nobody."""
         labelled = self.sizes - self.unlabelled
         return {client: int(labelled[client]) for client in clients if labelled[client]}
+
+    def giving_cover(self, clients: Collection[int]) -> int:
+        return len(self.labelled_images(clients))
 
     def with_images(self) -> list[int]:
         """The clients that have any to train on."""

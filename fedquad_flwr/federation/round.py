@@ -17,6 +17,7 @@ from fedquad_flwr.federation.sampling import attending, poisoned
 from fedquad_flwr.federation.server_optimizer import server_step
 from fedquad_flwr.methods.build import build_terms
 from fedquad_flwr.methods.term import ServerRound
+from fedquad_flwr.methods.unlabelled import waits_for_guesses
 from fedquad_flwr.models.global_generator import seeded
 from fedquad_flwr.queries.catalogue import TRAINING
 from fedquad_flwr.queries.exchange import Exchange
@@ -46,6 +47,8 @@ def play_round(
     """
     started, number, cfg = time.perf_counter(), state.round + 1, population.cfg
     asked, dropped = attending(cfg, population.sizes, number)
+    if waits_for_guesses(build_terms(cfg.method), state.shared, cfg.rounds):
+        asked = list(population.labelled_images(asked))
     aggregator, chain = build_aggregator(cfg), build_transforms(cfg)
     common = nest("weights", state.weights) | nest("shared", state.shared)
     bad = sorted(poisoned(cfg, population.sizes).intersection(asked))

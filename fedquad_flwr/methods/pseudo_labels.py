@@ -26,24 +26,20 @@ class PseudoLabels(Term):
     weighted = False
     replayable = True
 
+    def can_guess(self, shared: Tensors, rounds: int) -> bool:
+        return int(shared.get("teacher rounds", 0)) >= max(1, self.warm_up * rounds)
+
     def guess(
-        self,
-        logits_under: Callable[[Tensors], Tensor],
-        labels: Tensor,
-        shared: Tensors,
-        rounds: int,
-    ) -> Tensor | None:
-        teacher = under("teacher", shared)
-        if not teacher or shared["teacher rounds"] < self.warm_up * rounds:
-            return None
-        chances = logits_under(teacher).double().softmax(1).clamp_min(1e-30)
+        self, logits_under: Callable[[Tensors], Tensor], labels: Tensor, shared: Tensors
+    ) -> Tensor:
+        chances = logits_under(under("teacher", shared)).double().softmax(1).clamp_min(1e-30)
         # Without this, a class that the teacher favours would be guessed, and so favoured, more.
         for _ in range(ALIGNMENTS if len(labels) else 0):
             chances *= _class_mix(labels, chances.shape[1]) / chances.mean(0)
             chances /= chances.sum(1, keepdim=True)
         confidence, guesses = chances.max(1)
         ranked = confidence.argsort(descending=True, stable=True)
-        guesses[ranked[round(self.keep * len(ranked)) :]] = NO_LABEL
+        guesses[ranked[max(1, round(self.keep * len(ranked))) :]] = NO_LABEL
         return guesses
 
     def follow(self, shared: Tensors, weights: Tensors) -> None:

@@ -151,19 +151,19 @@ class Term:
         """
         return None
 
+    def can_guess(self, shared: Tensors, rounds: int) -> bool:
+        """Until it can, `guess` isn't called, and clients without a label sit the rounds out."""
+        return True
+
     def guess(
-        self,
-        logits_under: Callable[[Tensors], Tensor],
-        labels: Tensor,
-        shared: Tensors,
-        rounds: int,
-    ) -> Tensor | None:
+        self, logits_under: Callable[[Tensors], Tensor], labels: Tensor, shared: Tensors
+    ) -> Tensor:
         """Before a visit: a class for each of the client's unlabelled images, or -1 to skip it.
 
         All terms then take these for labels. `logits_under(weights)` gives a model's logits for
         those images, and `labels` are those of the client's others. Both are on the CPU.
         """
-        return None
+        raise NotImplementedError
 
     def begin(self, visit: Visit) -> None:
         """Before the first step."""

@@ -5,10 +5,16 @@ from collections.abc import Iterator
 from fedquad_flwr.config.schema import Config
 from fedquad_flwr.errors import FedQuadError
 from fedquad_flwr.methods.term import Term, overrides
+from fedquad_flwr.tensors import Tensors
 
 
 def reads_labels(terms: list[Term]) -> bool:
     return any(term.needs_labels for term in terms)
+
+
+def waits_for_guesses(terms: list[Term], shared: Tensors, rounds: int) -> bool:
+    """Whether unlabelled images are of no use yet, in the round that begins with `shared`."""
+    return not all(term.can_guess(shared, rounds) for term in terms)
 
 
 def check_unlabelled(cfg: Config, terms: list[Term]) -> None:

@@ -58,7 +58,7 @@ class Exchange:
         to, planned = self.recipients, sum(self.images.values())
         self.common = self.common | to.inherited
         how = {"planned": planned, "apart": self.separately or bool(self.decode)}
-        how["summed"] = 0 if self.separately else len(self.images)  # clients, whose cover counts
+        how["summed"] = 0 if self.separately else to.giving_cover(self.images)
         self.task = Task(
             self.query.kind, to.cfg, self.spec or to.spec, self.round,
             details=self.details | how, tensors=self.common,

@@ -1,6 +1,6 @@
 """What an exchange needs to know of the clients that it asks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -31,6 +31,10 @@ class Recipients(Protocol):
 
     def name(self, client: int) -> str:
         """For the log."""
+
+    def giving_cover(self, clients: Collection[int]) -> int:
+        """How many of these clients have labels that count toward the cover of rare classes."""
+        return len(clients)
 
     def gather(self, exchange: "Exchange") -> Tensors:
         """Carry out the exchange, and return its mean. Real sites do that under masks."""

@@ -96,7 +96,7 @@ class VirtualClients(Population):
         if self._short_of_memory:
             task.details["executors"] = self._at_once // min(self._at_once, self._messages)
         if self._cover:
-            absent = int(np.count_nonzero(self.sizes)) - task.details["summed"]
+            absent = int(np.count_nonzero(self.split.sizes)) - task.details["summed"]
             task.tensors["hidden"] = torch.tensor(self._cover.hidden(absent))
         for client in task.clients:
             task.tensors[f"index/{client}"] = torch.tensor(self.split.clients[client])

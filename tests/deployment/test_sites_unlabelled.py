@@ -32,10 +32,11 @@ def test_they_equal_their_simulation(near, mixed, tmp_path, method):
     torch.testing.assert_close(ours.pop("centres"), theirs.pop("centres"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert (summary["unlabelled_images"], summary["sites"]["west"]["train_images"]) == (24, 12)
-    assert [line["clients"] for line in near.lines()] == [[0, 1, 2]] * 2
+    first = [0, 1] if "semi" in method else [0, 1, 2]  # there is no teacher yet
+    assert [line["clients"] for line in near.lines()] == [first, [0, 1, 2]]
     assert near.model("west") == near.model()
     asked = {task.kind for node, task, _ in near.traffic if node.name == "west"}
-    assert "train" in asked and not asked & {"read_out", "centres"}
+    assert "train" in asked and not asked & {"moments", "cover", "read_out", "centres"}
 
 
 def test_a_method_that_needs_labels_goes_without_that_site(near, mixed, no_page):
@@ -49,6 +50,11 @@ def test_one_sites_labels_are_not_summed_alone(near, mixed, tmp_path):
         near.connect(shutil.copytree(mixed / site, tmp_path / "two" / site))
     with pytest.raises(FedQuadError, match="only 1 of the 2 sites have labels"):
         near.run(QUICK + "method=fedquad_semi")
+
+
+def test_a_round_that_would_have_one_site_with_labels_is_refused(near, mixed):
+    with pytest.raises(FedQuadError, match=r"would have 1 of the 3 sites.*without labels"):
+        near.connect_all(mixed).run(QUICK + "method=fedquad_semi participation=0.67 rounds=9")
 
 
 def test_labels_are_hidden_only_in_a_simulation(near, mixed):

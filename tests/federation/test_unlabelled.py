@@ -67,10 +67,11 @@ def test_the_teacher_is_a_moving_average_of_the_global_models(federation):
     torch.testing.assert_close(run.state.shared["teacher/parameters"], expected)
 
 
-def test_clients_without_a_label_train_too(federation):
+def test_clients_without_a_label_train_once_there_is_a_teacher(federation):
     run = federation(*SEMI, "data.labelled=0.015", "participation=0.2", rounds=2)
     without = set(np.flatnonzero(run.population.split.sizes == 0))
-    assert all(without & set(line["clients"]) and not line["missing"] for line in run.lines)
+    assert [bool(without & set(line["clients"])) for line in run.lines] == [False, True]
+    assert not any(line["missing"] for line in run.lines)
     assert run.final_model().network.head.weight.isfinite().all()
 
 
