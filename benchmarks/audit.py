@@ -30,16 +30,26 @@ from fedquad_flwr.simulation.worker import SimulatedWorker
 OTHERS = 300
 GUESSED = 1 / 3  # of the planted images, the share that the attacker is surest of
 DOUBT = 0.05  # the chance that the bound is wrong
+SETTINGS = "model.backbone=benchmarks.audit.Pixels data.size=24 partition=iid runtime.threads=1"
 FORMS = {
-    "fixed features, by image": "method=fedquad_plus rounds=10",
-    "DP-SGD, by image": "method=fedavg rounds=3 local.batch_size=65536 local.augment=none",
-    "clipped updates, by client": "method=fedavg privacy.unit=client rounds=3 local.epochs=1",
+    "fixed features, by image": "model.frozen=true model.readout=plain rounds=3",
+    "DP-SGD, by image": "method=fedavg rounds=3 local.batch_size=65536 model.embedding=16",
+    "clipped updates, by client": (
+        "method=fedavg privacy.unit=client rounds=3 local.epochs=1 model.embedding=16"
+    ),
 }
+
+
+class Pixels(torch.nn.Flatten):
+    """The worst backbone for privacy: random images stay at right angles to each other in it."""
+
+    def __init__(self, channels: int, size: int) -> None:
+        super().__init__()
 
 
 def audit(overrides: list[str], planted: int, noise_factor: float = 1.0) -> tuple[float, float]:
     """The run's claimed epsilon, and the lower bound. `noise_factor` is a fault, to test this."""
-    cfg, rng = compose(["partition=iid", "runtime.threads=1", *overrides]), np.random.default_rng()
+    cfg, rng = compose([*SETTINGS.split(), *overrides]), np.random.default_rng()
     everyone, joined = _with_planted(load_dataset(cfg.data), planted), rng.random(planted) < 0.5
     rows = np.flatnonzero(np.concatenate([np.ones(OTHERS, bool), joined]))
     by_client, train = cfg.privacy.unit == "client", everyone.train
@@ -108,9 +118,9 @@ class _Attacker:
 
 
 def _with_planted(digits: Dataset, planted: int) -> Dataset:
-    """A few random dots with a random label: unlike each other and any digit, so easy to spot."""
+    """Random black and white pixels, with a random label."""
     rng, train = np.random.default_rng(0), digits.train
-    dots = (255 * (rng.random((planted, *train.pixels.shape[1:])) < 0.1)).astype(np.uint8)
+    dots = (255 * (rng.random((planted, *train.pixels.shape[1:])) < 0.5)).astype(np.uint8)
     labels = np.concatenate([train.labels[:OTHERS], rng.integers(10, size=planted)])
     return replace(digits, train=Images(np.concatenate([train.pixels[:OTHERS], dots]), labels))
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.audit import audit, lower_bound
+from benchmarks.audit import FORMS, audit, lower_bound
 
-RUN = ["privacy.epsilon=1", "method=fedquad_plus", "rounds=3", "runtime.device=cpu"]
+RUN = ["privacy.epsilon=1", "runtime.device=cpu", *FORMS["fixed features, by image"].split()]
 
 
 def test_the_bound_of_a_hundred_right_guesses():
