@@ -6,7 +6,7 @@ from typing import Any
 from fedquad_flwr.errors import FedQuadError
 
 __all__ = ["FedQuadError", "Run", "train"]
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 
 def __getattr__(name: str) -> Any:
