@@ -54,4 +54,5 @@ def _class_mix(labels: Tensor, classes: int) -> Tensor:
     """The labels' shares, drawn toward even ones as far as chance explains them (James-Stein)."""
     shares = labels.bincount(minlength=classes).double() / len(labels)
     chi_square = len(labels) * classes * (shares - 1 / classes).square().sum()
-    return shares.lerp(torch.full_like(shares, 1 / classes), min(1, (classes - 1) / chi_square))
+    by_chance = ((classes - 1) / chi_square).clamp(max=1)
+    return shares.lerp(torch.full_like(shares, 1 / classes), by_chance)
