@@ -17,9 +17,8 @@ from fedquad_flwr.data.load import load_dataset
 from fedquad_flwr.data.readers.manifests.columns import NeedsManifest
 from fedquad_flwr.data.readers.sources import find_source
 from fedquad_flwr.data.readers.unlabelled import NoLabels
-from fedquad_flwr.data.splits.hashed import for_validation
 from fedquad_flwr.data.splits.history import History, check_not_trained_on
-from fedquad_flwr.data.splits.holdout import hold_out
+from fedquad_flwr.data.splits.holdout import hold_out, hold_out_by_hash
 from fedquad_flwr.data.splits.tested_sites import WHOLE, is_named
 from fedquad_flwr.deployment.acceptance import foreign_columns, out_of_room, room_on_disk
 from fedquad_flwr.deployment.masking import Masking
@@ -99,7 +98,7 @@ class SiteHost:
         settings, rng = task.cfg.eval, generator(task.cfg.seed, "validation")
         train = dataset.train
         if task.cfg.data.private:
-            return for_validation(train, settings.validation, task.cfg.seed)
+            return hold_out_by_hash(train, settings.validation, task.cfg.seed)
         mask = hold_out(train.labels, train.groups, settings.validation, rng, train.roles)
         if settings.calibrate and settings.calibration_share and not settings.validation:
             holder = self.threshold(task).holder(dataset)

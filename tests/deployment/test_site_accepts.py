@@ -262,4 +262,5 @@ def test_every_setting_that_holds_free_text_has_been_reviewed():
     assert set(texts(Config)) == refused_by_name | never_read_at_a_site | only_hashed_or_compared
     assert set(texts(type(SPEC))) == {
         "backbone", "classes", "readout", "local_layers", "frozen_layers", "target", "weights",
+        "unit",  # which is only written into the model file
     }  # fmt: skip

@@ -48,7 +48,7 @@ def test_the_model_is_that_of_the_other_sites_alone(near, tmp_path, method):
 
 def test_it_refuses_to_add_zeros_to_a_sum(near, root, monkeypatch, caplog):
     """They would count towards the majority, and so leave fewer sites' values in the sum."""
-    monkeypatch.setattr(RemoteClients, "with_images", lambda self: [0, 1, 2])
+    monkeypatch.setattr(RemoteClients, "labelled_images", lambda self, _: self.images([0, 1, 2]))
     near.connect_all(root).run("rounds=0 eval.calibrate=false data.test_sites=[east]")
     assert "counting the classes: site 'east' is left out: it is in data.test_sites" in caplog.text
 

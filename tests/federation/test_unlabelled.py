@@ -88,7 +88,10 @@ def test_a_resumed_run_has_the_same_bits(drive, settings):
     [
         (("method=fedavg", "data.unlabelled=true"), "fedavg can't use images without a label"),
         (("method=fedquad_semi", "data.labelled=0"), "fedquad_semi needs some labels"),
-        (("method=fedsimclr", "data.labelled=0", "model.readout=plain"), "model.readout needs"),
+        (
+            ("method=fedsimclr", "data.labelled=0", "model.embedding=8", "model.readout=head"),
+            "model.readout needs",
+        ),
         (("method=fedmoco", "eval.local_only=true"), "eval.local_only needs each client's labels"),
         (("data.labelled=1e-5",), "images is none"),
     ],

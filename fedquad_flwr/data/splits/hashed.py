@@ -1,17 +1,15 @@
-"""Holding images out by a hash, so that no image has a say in where another goes.
+"""Drawing the test images by a hash, so that no image has a say in where another goes.
 
 Differential privacy needs that: under a stratified split, one image more moves several others.
 """
 
-import hashlib
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.data.readers.listing import Listing, Packed, Picture
+from fedquad_flwr.data.splits.holdout import below, hashes_of
 from fedquad_flwr.data.splits.patients import without_stand_ins
 
 
@@ -30,9 +28,9 @@ class Hashes:
     def groups(self) -> np.ndarray | None:
         """A number for each image's group. A study is no patient, so it doesn't count as one."""
         if self._listing.groups:
-            return _hashes(name.encode(errors="replace") for name in self._listing.groups)
+            return hashes_of(name.encode(errors="replace") for name in self._listing.groups)
         patients = self._ids[:, 0]
-        return _hashes(each.tobytes() for each in patients) if patients.all() else None
+        return hashes_of(each.tobytes() for each in patients) if patients.all() else None
 
     @cached_property
     def of_images(self) -> np.ndarray:
@@ -44,22 +42,10 @@ class Hashes:
             return self.groups
         known = np.where(self._ids[:, 0] != 0, self._ids[:, 0], self._ids[:, 1])
         pairs = zip(known, self._listing.pictures(), strict=True)
-        return _hashes(id_.tobytes() if id_ else _content(picture) for id_, picture in pairs)
+        return hashes_of(id_.tobytes() if id_ else _content(picture) for id_, picture in pairs)
 
     def for_testing(self, share: float) -> np.ndarray:
-        return _below(self.of_images, share)
-
-
-def for_validation(train: Images, share: float, seed: int) -> np.ndarray:
-    """The mask of about this share of the images, in whole groups."""
-    if not share:
-        return np.zeros(len(train), bool)
-    own = train.pixels if train.groups is None else train.groups
-    return _below(_hashes(b"%d %b" % (seed, each.tobytes()) for each in own), share)
-
-
-def _below(hashes: np.ndarray, share: float) -> np.ndarray:
-    return hashes < share * 2.0**63
+        return below(self.of_images, share)
 
 
 def _content(picture: Picture) -> bytes:
@@ -67,8 +53,3 @@ def _content(picture: Picture) -> bytes:
     if isinstance(content, str):
         return Path(content).read_bytes()
     return content if isinstance(content, bytes) else content.tobytes()
-
-
-def _hashes(contents: Iterable[bytes]) -> np.ndarray:
-    digests = b"".join(hashlib.sha256(each).digest()[:8] for each in contents)
-    return (np.frombuffer(digests, "<u8") >> np.uint64(1)).astype(np.int64)

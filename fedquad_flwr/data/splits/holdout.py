@@ -1,7 +1,11 @@
 """Choosing the images to hold out."""
 
+import hashlib
+from collections.abc import Iterable
+
 import numpy as np
 
+from fedquad_flwr.data.dataset import Images
 from fedquad_flwr.data.labels import strata
 from fedquad_flwr.data.splits.history import Role, by_group
 
@@ -42,6 +46,26 @@ def hold_out(
             taken = _fill(sizes[free].tolist(), fraction * int(sizes[members].sum()))
             held[free[taken[: len(members) - 1]]] = True  # never all
     return held[group]
+
+
+def hold_out_by_hash(train: Images, share: float, seed: int) -> np.ndarray:
+    """The mask of about this share of the images, in whole groups, for validation.
+
+    No image has a say in where another goes, which differential privacy needs.
+    """
+    if not share:
+        return np.zeros(len(train), bool)
+    own = train.pixels if train.groups is None else train.groups
+    return below(hashes_of(b"%d %b" % (seed, each.tobytes()) for each in own), share)
+
+
+def below(hashes: np.ndarray, share: float) -> np.ndarray:
+    return hashes < share * 2.0**63
+
+
+def hashes_of(contents: Iterable[bytes]) -> np.ndarray:
+    digests = b"".join(hashlib.sha256(each).digest()[:8] for each in contents)
+    return (np.frombuffer(digests, "<u8") >> np.uint64(1)).astype(np.int64)
 
 
 def _fill(sizes: list[int], owed: float) -> list[int]:

@@ -21,8 +21,7 @@ from fedquad_flwr.data.splits.calibration_images import (
     size_of,
 )
 from fedquad_flwr.data.splits.distortion import Distortion, distorted
-from fedquad_flwr.data.splits.hashed import for_validation
-from fedquad_flwr.data.splits.holdout import hold_out
+from fedquad_flwr.data.splits.holdout import hold_out, hold_out_by_hash
 from fedquad_flwr.data.splits.labelled import hidden_labels, unlabelled_owners
 from fedquad_flwr.data.splits.partition_file import HELD_OUT, load_split
 from fedquad_flwr.errors import FedQuadError
@@ -235,7 +234,7 @@ def _held_out(cfg: Config, dataset: Dataset) -> np.ndarray:
         return mask
     sites = np.zeros(len(train), np.int64) if train.sites is None else train.sites
     if cfg.data.private:
-        mask = for_validation(train, fraction, cfg.seed)
+        mask = hold_out_by_hash(train, fraction, cfg.seed)
     for index in rows_by_value(sites, len(dataset.sites) or 1):
         if len(index) and not cfg.data.private:
             groups = None if train.groups is None else train.groups[index]
