@@ -169,3 +169,12 @@ def test_a_task_that_fails_for_some_images_gives_the_server_no_error(near, root,
     )
     cats, dogs, owls, _ = east.view(4, -1)  # its dogs are in the sum, and its cats are not
     assert dogs.any() and cats.equal(owls)
+
+
+@pytest.mark.parametrize(("method", "last"), [("supcon", "centres"), ("fedper", "local_layers")])
+def test_what_is_asked_after_the_rounds_is_charged_too(near, root, monkeypatch, method, last):
+    homes = connect_filed(near, root, monkeypatch, max_epsilon=2, privacy_unit="client")
+    summary = near.run(f"{RUN} privacy.unit=client method={method} local.epochs=1")
+    assert summary["privacy"]["sums"][last]["count"] == 1
+    assert spent(homes["east"]) == pytest.approx(summary["privacy"]["epsilon"], abs=1e-3)
+    assert summary.get("personal_accuracy") is None  # which would be of a model without noise

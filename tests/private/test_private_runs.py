@@ -195,3 +195,13 @@ def test_an_earlier_model_of_the_same_images_is_refused(train, tmp_path):
     later = train(f"{data} privacy.epsilon=3 model.init={earlier.path} rounds=2")
     assert later.summary["privacy"]["form"] == "fixed features"
     assert read_spec(later.path / "model.safetensors").backbone == "cnn"
+
+
+@pytest.mark.parametrize("line", ["", "method=fedavg rounds=2 local.batch_size=16"])
+def test_several_labels(train, tmp_path, line):
+    digits = load_dataset(compose([]).data).train
+    findings = np.stack([digits.labels % 2, digits.labels > 4, digits.labels == 0], 1).astype(int)
+    np.savez(tmp_path / "own.npz", train_images=digits.pixels, train_labels=findings)
+    summary = train(f"privacy.epsilon=8 data=custom data.path={tmp_path}/own.npz {line}").summary
+    assert len(summary["classes"]) == 3 and summary["calibration"]["temperature"]
+    assert line or summary["auroc"]["mean"] > 0.95
