@@ -111,6 +111,7 @@ def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
         "own_head",
         "store",
         "confirm",
+        "private",  # which has the next test
     }:
         of_kind = [reply for _, task, reply in near.computed if task.kind == kind]
         names = {key.removeprefix("update/") for r in of_kind for key in (*r.details, *r.tensors)}
@@ -125,6 +126,23 @@ def test_the_page_lists_all_that_is_sent(near, root, tmp_path):
     assert {each.numel() for each in sent(near, "b", "ticket")} == {1}
     words = repr([(reply.details, reply.error) for reply in replies])
     assert not re.search(rf"patient|hospital|east|/|\b{re.escape(socket.gethostname())}\b", words)
+
+
+def test_the_page_lists_all_that_is_sent_under_an_epsilon(near, root, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedquad_flwr.federation.private.fixed_features.MOST_BLUR", 1e9)
+    monkeypatch.setattr("fedquad_flwr.federation.private.training.MOST_CONFIDENCE_NOISE", 1e9)
+    for name in ("east", "north"):
+        files = sorted((root / name).rglob("*.png"))
+        rows = [f"{file},{file.parent.name},{name}{row // 2}" for row, file in enumerate(files)]
+        (table := tmp_path / f"{name}.csv").write_text("\n".join(["path,label,patient", *rows]))
+        near.connect(root / name, data_path=str(table))
+    runs = ["method=fedquad_plus privacy.unit=group", "method=triplet model.whiten=true"]
+    for number, line in enumerate([*runs, "method=fedper privacy.unit=client local.epochs=1"]):
+        near.output = tmp_path / f"run{number}"
+        near.run(f"privacy.epsilon=3 rounds=1 {line}")
+    replies = [reply for _, task, reply in near.computed if task.kind == "private"]
+    names = {re.sub(r"/\d+/", "/*/", key) for r in replies for key in (*r.details, *r.tensors)}
+    assert names == listed()["private"].keys()
 
 
 def corrupt(folder):
