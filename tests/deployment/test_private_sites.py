@@ -178,3 +178,10 @@ def test_what_is_asked_after_the_rounds_is_charged_too(near, root, monkeypatch, 
     assert summary["privacy"]["sums"][last]["count"] == 1
     assert spent(homes["east"]) == pytest.approx(summary["privacy"]["epsilon"], abs=1e-3)
     assert summary.get("personal_accuracy") is None  # which would be of a model without noise
+
+
+def test_a_greeting_tells_nothing_of_a_stratified_split(near, root, monkeypatch):
+    connect_filed(near, root, monkeypatch, max_epsilon=3)
+    near.run("privacy.epsilon=2 rounds=1 eval.calibration_share=null")
+    greetings = [reply.details for _, task, reply in near.traffic if task.kind == "hello"]
+    assert [each["spare_images"] for each in greetings] == [0, 0, 0]

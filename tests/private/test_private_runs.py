@@ -1,6 +1,7 @@
 """Whole runs under an epsilon: what they choose, learn, refuse and record."""
 
 import copy
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -205,3 +206,22 @@ def test_several_labels(train, tmp_path, line):
     summary = train(f"privacy.epsilon=8 data=custom data.path={tmp_path}/own.npz {line}").summary
     assert len(summary["classes"]) == 3 and summary["calibration"]["temperature"]
     assert line or summary["auroc"]["mean"] > 0.95
+
+
+def test_an_earlier_models_read_out_does_not_change_the_form(train, tmp_path):
+    digits = load_dataset(compose([]).data).train
+    others = 255 - digits.pixels[:80]
+    np.savez(tmp_path / "own.npz", train_images=others, train_labels=digits.labels[:80])
+    earlier = train(f"data=custom data.path={tmp_path}/own.npz privacy.epsilon=8 rounds=1")
+    later = train(f"privacy.epsilon=3 method=fedavg model.init={earlier.path} rounds=1")
+    assert later.summary["privacy"]["form"] == "DP-SGD"
+
+
+def test_the_log_does_not_tell_how_many_were_drawn(train, said, monkeypatch):
+    def say(_self, line, *_):
+        logging.getLogger("fedquad_flwr").info(line)
+
+    monkeypatch.setattr("fedquad_flwr.evaluation.heartbeat.Heartbeat.say", say)
+    monkeypatch.setattr("fedquad_flwr.federation.private.updates.group_size", lambda *_: 1)
+    train(f"{BY_CLIENT} method=fedavg rounds=2")
+    assert "round 2/2" in said.text and "have delivered" not in said.text
