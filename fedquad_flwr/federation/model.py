@@ -17,7 +17,7 @@ from fedquad_flwr.methods.build import (
     check_several_labels,
     with_modules,
 )
-from fedquad_flwr.methods.term import Term, overrides
+from fedquad_flwr.methods.term import overrides
 from fedquad_flwr.methods.unlabelled import check_unlabelled
 from fedquad_flwr.models.backbones import (
     feature_count,
@@ -72,7 +72,7 @@ def model_spec(
         tuned_blocks=model.tuned_blocks,
         unit_length=model.unit_length or form_of(cfg) == FIXED,
         identity_embedding=model.embedding == 0,
-        term_modules=any(type(term).build is not Term.build for term in terms),
+        term_modules=any(overrides(term, "build") for term in terms),
     )
     if model.embedding == 0 and spec.frozen and not head:
         raise FedQuadError("model.embedding=0 leaves a frozen backbone without a head no layer")

@@ -31,6 +31,11 @@ class Evaluation:
     train_centres: Tensor | None = None
 
 
+def uncalibrated() -> dict[str, Any]:
+    """The `calibration` entry of a model that has none."""
+    return fit(no_confidence_sums()) | {"source": None, "images": 0}
+
+
 class Scorer(ABC):
     """Each `model` that it is given holds the weights to be scored."""
 
@@ -112,9 +117,8 @@ class Scorer(ABC):
         `held_out` says whether any were taken from the training images. `measure` gives the total
         `confidence_sums` of some clients' training images, or for None of the reserved images.
         """
-        uncalibrated = fit(no_confidence_sums()) | {"source": None, "images": 0}
         if not self.cfg.eval.calibrate:
-            return uncalibrated
+            return uncalibrated()
         if self.known_calibration:
             return self.known_calibration
         if reserved >= FEWEST:
@@ -129,6 +133,6 @@ class Scorer(ABC):
                 "there are %d (docs/calibration.md says which images count)",
                 FEWEST, images,
             )  # fmt: skip
-            return uncalibrated
+            return uncalibrated()
         log.info("calibrated on %s (%s images)", source, f"{images:,}")
         return found | {"source": source, "images": images}

@@ -22,6 +22,7 @@ from fedquad_flwr.federation.private.gradients import Gradients
 from fedquad_flwr.federation.private.releases import Releases, hides_selection, known_units
 from fedquad_flwr.federation.private.updates import Updates
 from fedquad_flwr.federation.round import ServerState
+from fedquad_flwr.federation.scorer import uncalibrated
 from fedquad_flwr.models.replica import Replica
 from fedquad_flwr.privacy.accounting import default_delta
 from fedquad_flwr.queries.recipients import ClientStates
@@ -89,8 +90,7 @@ class PrivateTraining:
 
         A private model is about as good on its training images as on others, so those serve.
         """
-        found: dict[str, Any] = {"temperature": None, "power": 1.0, "unknown_below": None}
-        found |= {"source": None, "images": 0}
+        found = uncalibrated()
         if "confidence" in self.releases.budget.planned:
             sent = nest("weights", model.weights())
             sent |= {} if centres is None else {"shared/centres": centres}
@@ -99,7 +99,8 @@ class PrivateTraining:
             found |= {"source": "training images", "images": int(self.population.sizes.sum())}
         elif self.population.cfg.eval.calibrate:
             log.info("the model is uncalibrated: under this epsilon, that takes more data")
-        spent = {key: self.summary()[key] for key in ("epsilon", "delta", "unit")}
+        summary = self.summary()
+        spent = {key: summary[key] for key in ("epsilon", "delta", "unit")}
         model.network.spec = replace(model.network.spec, **spent)
         log.info("epsilon spent: %g at delta %g, by %s", *spent.values())
         return found
